@@ -1,0 +1,1 @@
+"""Runtimes, and the hooks that give each task or request a scope."""

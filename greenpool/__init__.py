@@ -1,0 +1,38 @@
+"""A fair, keyed, greenlet-local connection pool. Importing it patches nothing and loads no driver."""
+
+from typing import TYPE_CHECKING, Any
+
+from greenpool.errors import PatchError, PoolClosed, PoolError, PoolFull, PoolTimeout
+from greenpool.pool import Pool
+from greenpool.process import close_all, configure, stats
+from greenpool.scopes import scope
+from greenpool.statistics import Stats
+from greenpool.table import get_pool
+
+__all__ = [
+    "MongoClient",
+    "PatchError",
+    "Pool",
+    "PoolClosed",
+    "PoolError",
+    "PoolFull",
+    "PoolTimeout",
+    "Stats",
+    "close_all",
+    "configure",
+    "get_pool",
+    "scope",
+    "stats",
+]
+
+if TYPE_CHECKING:
+    from greenpool.drivers.mongo.client import MongoClient
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name != "MongoClient":
+            raise AttributeError(f"module 'greenpool' has no attribute {name!r}")
+        from greenpool.drivers.mongo.client import MongoClient
+
+        globals()[name] = MongoClient
+        return MongoClient

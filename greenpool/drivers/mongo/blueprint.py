@@ -1,0 +1,114 @@
+"""What keys that differ only in their suffix share: parsed options, the TLS context and idle sessions."""
+
+from __future__ import annotations
+
+import copy
+import os
+import weakref
+from typing import Any
+
+from pymongo import monitoring
+from pymongo.client_options import _parse_ssl_options
+from pymongo.synchronous.mongo_client import MongoClient
+
+from greenpool.drivers.mongo import patching, seam
+from greenpool.drivers.mongo.credentials import RotatingCredentials
+from greenpool.drivers.mongo.options import Target, settings_as_keywords
+from greenpool.keys import Fingerprint
+from greenpool.settings import Settings
+
+# Options that monitors never look at. Any other, those of later PyMongo releases too, sets deployments apart.
+_PER_KEY = frozenset(
+    {
+        *("username", "password", "authsource", "authmechanism", "authmechanismproperties"),
+        *("authoidcallowedhosts", "auto_encryption_opts", "compressors", "zlibcompressionlevel"),
+        *("document_class", "type_registry", "tz_aware", "tzinfo", "uuidrepresentation"),
+        *("datetime_conversion", "unicode_decode_error_handler", "event_listeners"),
+        *("read_preference", "readpreference", "readpreferencetags", "maxstalenessseconds"),
+        *("readconcernlevel", "w", "wtimeoutms", "journal", "fsync"),
+        *("retryreads", "retrywrites", "timeoutms", "sockettimeoutms"),
+    }
+)
+_MONITOR_LISTENERS = (monitoring.ServerListener, monitoring.TopologyListener, monitoring.ServerHeartbeatListener)
+
+
+class Template(MongoClient[Any]):
+    """PyMongo's own client, stopped after it has read its options. It has no topology."""
+
+    def _init_background(self, old_pid: int | None = None) -> None:
+        pass
+
+
+class Blueprint:
+    def __init__(self, target: Target, settings: Settings, shared: bool) -> None:
+        self.target = target
+        self.keywords = target.keywords | settings_as_keywords(settings)
+        self.credentials = target.credentials and RotatingCredentials(target.credentials)
+        patching.check_tls(self.keywords, target.is_srv)
+        self._adopt(self._make_template())
+        self.sessions = seam.ServerSessionPool()
+        self.cluster_time: Any = None
+        listeners = self.keywords.get("event_listeners", ())
+        self._monitor_listeners = [each for each in listeners if isinstance(each, _MONITOR_LISTENERS)]
+        watched = {option: value for option, value in target.values.items() if option not in _PER_KEY}
+        seeds = target.url.rpartition("/")[0]
+        self.monitoring = Fingerprint(
+            (seeds, watched, settings.connect_timeout, self._monitor_listeners, None if shared else os.urandom(16))
+        )
+        _every.add(self)
+
+    def _make_template(self) -> Template:
+        keywords = dict(self.keywords)
+        # Given this option, the constructor would make further clients and start them.
+        keywords.pop("auto_encryption_opts", None)
+        if self.credentials:
+            keywords |= {"username": "-", "password": "-"}
+        return Template(self.target.url, connect=False, **keywords)
+
+    def _adopt(self, template: Template) -> None:
+        options: Any = template.options
+        options._ClientOptions__auto_encryption_opts = self.keywords.get("auto_encryption_opts")
+        self.pool_options = self.credentials.apply(template) if self.credentials else options.pool_options
+        self.template = template
+
+    def resolve(self) -> None:
+        """Look up the SRV and TXT records. This blocks."""
+        template = self._make_template()
+        template._resolve_srv()
+        self._adopt(template)
+
+    def read_tls_files(self) -> Any:
+        """Make a new TLS context for new connections, and return it."""
+        context, _ = _parse_ssl_options(self.template.options._options, True)
+        set_tls_context(self.pool_options, context)
+        return context
+
+    def monitor_settings(self) -> Any:
+        """The topology's settings, with nothing in them that belongs to one key."""
+        settings: Any = copy.copy(self.template._topology_settings)
+        options = settings._pool_options = copy.copy(settings._pool_options)
+        options._PoolOptions__credentials = None
+        options._PoolOptions__event_listeners = monitoring._EventListeners(self._monitor_listeners)
+        return settings
+
+
+def set_tls_context(pool_options: Any, context: Any) -> None:
+    pool_options._PoolOptions__ssl_context = context
+
+
+_every: weakref.WeakSet[Blueprint] = weakref.WeakSet()
+_by_digest: weakref.WeakValueDictionary[str, Blueprint] = weakref.WeakValueDictionary()
+
+
+def blueprint_for(target: Target, settings: Settings, digest: str | None) -> Blueprint:
+    if digest is None:
+        return Blueprint(target, settings, shared=False)
+    return _by_digest.get(digest) or _by_digest.setdefault(digest, Blueprint(target, settings, shared=True))
+
+
+def _forget_parents_sessions() -> None:
+    for blueprint in _every:
+        blueprint.sessions.reset()
+
+
+os.register_at_fork(after_in_child=_forget_parents_sessions)

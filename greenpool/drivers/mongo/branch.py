@@ -1,0 +1,129 @@
+"""A MongoDB key in one home."""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import partial
+from time import monotonic
+from typing import Any
+
+import pymongo
+from pymongo.server_selectors import readable_server_selector
+
+from greenpool.drivers.mongo import deployment, patching
+from greenpool.drivers.mongo.blueprint import Blueprint
+from greenpool.drivers.mongo.deployment import ServerState
+from greenpool.drivers.mongo.server_pool import ServerPool
+from greenpool.drivers.mongo.sessions import Transactions
+from greenpool.drivers.mongo.view import View
+from greenpool.holders import Holder
+from greenpool.home import Home, current_home
+from greenpool.multiplex import SharedBranch
+from greenpool.native import LOCK
+from greenpool.pool import Pool
+from greenpool.settings import UNLIMITED, Settings
+from greenpool.waiting import Errand
+
+# Monitors outlast their last key's connections by `max_idle`, within these bounds, so that a key which
+# is used now and then does not discover its servers again each time.
+LEAST_LINGER, MOST_LINGER = 2.0, 60.0
+
+
+class MongoBranch(SharedBranch):
+    def __init__(self, pool: Pool[Any], home: Home, blueprint: Blueprint, budgeted: bool) -> None:
+        patching.check_sockets(home.runtime_name)
+        patching.check_tls(blueprint.keywords, blueprint.target.is_srv)
+        super().__init__(pool, home)
+        self.blueprint = blueprint
+        self.budgeted = budgeted
+        self.view: View | None = None
+        self.encrypter: Any = None
+        self.server_pools: dict[ServerState, ServerPool] = {}
+        self.selections: dict[int, None] = {}
+        self.transactions = Transactions(home)
+        self._farewell: Errand | None = None
+        # Other keys get a pool for a server only when they first choose it.
+        listeners: Any = blueprint.pool_options._event_listeners
+        self._wants_every_server = bool(self.settings.min_size or listeners.enabled_for_cmap)
+        self.is_eager = False
+        self.deployment = deployment.join(self, blueprint)
+
+    def open(self) -> View:
+        """Start the deployment if no other key has. This blocks."""
+        shared = self.deployment.open(self.blueprint)
+        if self.view is None:
+            self.view = View(self, self.blueprint, shared)
+        if self._wants_every_server:
+            self.is_eager = True
+            for server in list(self.deployment.servers.values()):
+                self.pool_for(server)
+        return self.view
+
+    def pool_for(self, server: ServerState) -> ServerPool:
+        pool = self.server_pools.get(server)
+        if pool is None:
+            made = ServerPool(self, server)  # it calls listeners, which may yield
+            with LOCK:
+                pool = self.server_pools.setdefault(server, made)
+                if pool is not made:
+                    return pool
+                pool.attach()
+                ready = server.is_ready
+                if server.closed or (self.closing and not self.has_unfinished_work()):
+                    pool.lane.close()
+                    del server.pools[pool], self.server_pools[server]
+            if ready:
+                pool.ready()
+        return pool
+
+    def socket_settings(self) -> Settings:
+        # PyMongo gives up first, with its usual error. The lane's limit is for whatever it cannot time.
+        return dataclasses.replace(self.settings, connect_timeout=self.settings.connect_timeout + 1)
+
+    def reach(self, timeout: float) -> None:
+        with pymongo.timeout(None if timeout == UNLIMITED else max(timeout, 1e-6)):
+            self.open().select_server(readable_server_selector, "waitReady")
+
+    def is_busy(self) -> bool:
+        return bool(self.selections or self.transactions.open) or super().is_busy()
+
+    def has_unfinished_work(self) -> bool:
+        return bool(self.transactions.open) or super().has_unfinished_work()
+
+    def close(self) -> None:
+        self.transactions.closing = True
+        super().close()
+
+    def revoke(self, holder: Holder | None = None) -> None:
+        super().revoke(holder)
+        for transaction in list(self.transactions.open):
+            if holder is None or holder is transaction.starter is transaction.user:
+                transaction.abandon()
+        self.transactions.tick(monotonic())
+
+    def _leave(self) -> None:
+        self.view = None
+        super()._leave()
+
+    def is_drained(self) -> bool:
+        if not super().is_drained():
+            return False
+        if self._farewell is None:
+            linger = min(max(self.settings.max_idle, LEAST_LINGER), MOST_LINGER)
+            last = self.deployment.part(self, linger if self.asleep and not self.home.left else 0)
+            self._farewell = Errand(current_home(), partial(self._say_farewell, last))
+        return self._farewell.done
+
+    def _say_farewell(self, last: bool) -> None:
+        try:
+            for pool in list(self.server_pools.values()):
+                pool.close()
+            if self.encrypter is not None:
+                self.encrypter.close()
+        finally:
+            if last:
+                self.deployment.stop()
+
+    def forget(self) -> None:
+        self.transactions.open.clear()
+        super().forget()

@@ -1,0 +1,292 @@
+"""One key's connections to one server: PyMongo's pool with its accounting replaced by a lane."""
+
+from __future__ import annotations
+
+import random
+from logging import DEBUG
+from time import monotonic
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+import pymongo
+from bson.errors import BSONError
+from pymongo import _csot
+from pymongo.errors import OperationFailure, PyMongoError
+from pymongo.helpers_shared import _NOT_PRIMARY_CODES
+from pymongo.monitoring import ConnectionClosedReason
+from pymongo.synchronous.pool import Pool as PyMongoPool
+
+from greenpool import forking, native
+from greenpool.drivers.mongo import seam
+from greenpool.drivers.mongo.deployment import ServerState
+from greenpool.drivers.mongo.errors import ERRORS, MongoPoolClosed
+from greenpool.drivers.mongo.events import Events, is_logged
+from greenpool.holders import current_holder
+from greenpool.lane import Asleep
+from greenpool.multiplex import Borrowing
+from greenpool.native import LOCK
+from greenpool.settings import UNLIMITED
+from greenpool.slots import Postponed, Reason, Refused, Source
+from greenpool.waiting import INHERITED
+
+if TYPE_CHECKING:
+    from greenpool.drivers.mongo.branch import MongoBranch
+
+AFTER_REFUSAL = 0.25  # between attempts with a password that the server has just refused
+ROTATION = 10.0  # connections with superseded credentials retire over this long
+
+_select = native.pristine("select")
+_REASONS = {
+    Reason.BROKEN: ConnectionClosedReason.ERROR,
+    Reason.IDLE: ConnectionClosedReason.IDLE,
+    Reason.STALE: ConnectionClosedReason.STALE,
+    Reason.POOL_CLOSED: ConnectionClosedReason.POOL_CLOSED,
+}
+
+
+def _is_quiet(connection: Any) -> bool:
+    """An idle socket has something to read only when the server has closed it. A patched poll would yield."""
+    if connection.closed:
+        return False
+    poller = _select.poll()
+    poller.register(connection.conn.get_conn.fileno(), _select.POLLIN)
+    return not poller.poll(0)
+
+
+def _close(connection: Any, reason: Reason) -> None:
+    connection.close_conn(_REASONS[reason])
+
+
+class ServerPool(PyMongoPool):
+    def __init__(self, branch: MongoBranch, server: ServerState) -> None:
+        blueprint = branch.blueprint
+        client_id = blueprint.template._topology_settings._topology_id
+        self.branch, self.server = branch, server
+        super().__init__(server.address, blueprint.pool_options, client_id=client_id)
+        # Of PyMongo's pool only `connect` is left, which never yields while it holds this lock.
+        self.lock: Any = LOCK
+        self.conns: Any = ()
+        del self.size_cond, self._max_connecting_cond
+        self.gen = server.gen
+        self.events = Events(server.address, self.opts._event_listeners, client_id)
+        self.pinned: dict[int, Borrowing] = {}
+        self._refused_at = -UNLIMITED
+        self._credentials: object = None
+
+    def attach(self) -> None:
+        """Start counting. The caller holds LOCK."""
+        source = Source(
+            self._connect, _close, probe=_is_quiet, exclusive=False, budgeted=self.branch.budgeted, **ERRORS
+        )
+        self.lane = self.branch.add_lane(source)
+        self.lane.paused = True
+        self.server.pools[self] = None
+
+    @property
+    def state(self) -> Any:
+        if self.server.is_ready:
+            return seam.PoolState.READY
+        return seam.PoolState.CLOSED if self.server.closed else seam.PoolState.PAUSED
+
+    @state.setter
+    def state(self, _: int) -> None:
+        """PyMongo's constructor sets it, but it follows the server."""
+
+    @property
+    def operation_count(self) -> int:
+        return len(self.lane.slots) - len(self.lane.idle) + len(self.lane.waiters)
+
+    @operation_count.setter
+    def operation_count(self, _: int) -> None:
+        """PyMongo's constructor sets it, but it is read off the lane."""
+
+    # What the topology says about the server.
+
+    def ready(self) -> None:
+        self.events.ready()
+        with LOCK:
+            self.lane.paused = not self.server.is_ready
+            self.lane.retry_at = self.branch.due = 0
+            self.lane.supply(monotonic())
+
+    def cleared(self, announce: bool, service_id: object, interrupt: bool) -> None:
+        if announce:
+            self.events.cleared(service_id, interrupt)
+        lane = self.lane
+        with LOCK:
+            lane.paused = not self.server.is_ready
+            if lane.paused:
+                lane.dismiss_all(self._refusal)
+            if interrupt:
+                lent = (slot.client.cancel_context for slot in lane.slots if slot.claim is not None)
+                for context in (*self.active_contexts, *lent):
+                    context.cancel()
+            lane.clear(lambda slot: slot.client is not None and self._is_stale(slot.client))
+
+    def close(self) -> None:
+        with LOCK:
+            if self.server.pools.pop(self, True):
+                return
+            self.branch.server_pools.pop(self.server, None)
+            idle = [slot.client for slot in self.lane.idle]
+            self.lane.dismiss_all(self._refusal)
+            self.lane.close()
+        # Listeners expect these before the pool's own event, so they are not left to the workers.
+        for connection in idle:
+            _close(connection, Reason.POOL_CLOSED)
+        self.events.closed()
+
+    def _refusal(self) -> BaseException:
+        """The error with which PyMongo has an operation choose a server again."""
+        try:
+            self._raise_if_not_ready(0, emit_event=False)
+        except PyMongoError as error:
+            return error.with_traceback(None)
+        return self.lane.closed_error()
+
+    def _is_stale(self, connection: Any) -> bool:
+        return bool(self.gen.stale(connection.generation, connection.service_id))
+
+    # Connecting, in a worker.
+
+    def open_connection(self) -> Any:
+        """An authenticated connection that no lane counts."""
+        limit = self.branch.settings.connect_timeout
+        rotating = self.branch.blueprint.credentials
+        # PyMongo's own connect timeout leaves out the handshake.
+        with pymongo.timeout(None if limit == UNLIMITED else limit):
+            connection, credentials = rotating.connect(self.connect) if rotating else (self.connect(), None)
+        with LOCK:
+            self.active_contexts.discard(connection.cancel_context)
+            if credentials is not self._credentials:
+                self._credentials, now = credentials, monotonic()
+                self.branch.due = 0
+                for slot in self.lane.slots:
+                    if slot.client is not None:
+                        slot.expires = min(slot.expires, now + random.uniform(0, ROTATION))
+        return connection
+
+    def _connect(self) -> Any:
+        if (too_soon := self._refused_at + AFTER_REFUSAL - monotonic()) > 0:
+            self.branch.home.pause(too_soon)
+        try:
+            connection = self.open_connection()
+        except OperationFailure as error:
+            if error.code in _NOT_PRIMARY_CODES:
+                raise
+            self._refused_at = monotonic()
+            # A callable's password may be about to change, and until then the open connections serve.
+            raise (Postponed if self.branch.blueprint.credentials else Refused)("authentication failed") from error
+        if self.branch.view is not None:
+            self.branch.view.receive_cluster_time(connection._cluster_time)
+        return connection
+
+    # Lending, in the caller.
+
+    def checkout(self, handler: Any = None) -> Any:
+        return Checkout(self, handler)
+
+    def borrow(self, session: Any) -> Borrowing:
+        branch, holder = self.branch, current_holder()
+        if session is not None:
+            if session._greenpool_forks != forking.forks:
+                raise MongoPoolClosed(INHERITED)
+            if not session._implicit:
+                session._note_user(holder)
+        while True:
+            if branch.closing:
+                if branch.asleep and not branch.home.forked:
+                    raise Asleep
+                # A drain lets leases and transactions finish.
+                if self.lane.closed or not (branch.lane in holder.claims or (session and session.in_transaction)):
+                    raise self.lane.closed_error()
+            if not self.server.is_ready:
+                if self.server.closed:
+                    raise seam.PoolClosedError("Attempted to check out a connection from closed connection pool")
+                raise self._refusal()
+            remaining = _csot.remaining()
+            borrowing = branch.borrow(self.lane, holder, remaining and max(remaining, 0))
+            connection = borrowing.client
+            if not connection.closed and not self.gen.stale(connection.generation, connection.service_id):
+                return borrowing
+            try:
+                _close(connection, Reason.STALE)
+            finally:
+                borrowing.finish(broken=True)
+
+    def checkin(self, conn: Any) -> None:
+        """PyMongo calls this when a cursor or transaction lets go of the connection that it had pinned."""
+        borrowing = self.pinned.pop(id(conn), None)
+        if borrowing is not None and not self.branch.home.forked:
+            self.give_back(conn, borrowing, observed=True)
+        elif borrowing is None:
+            # The operation that pinned it is still under way, and returns it when it ends.
+            conn.pinned_txn = conn.pinned_cursor = False
+
+    def give_back(self, connection: Any, borrowing: Borrowing, observed: bool) -> None:
+        connection.active = connection.pinned_txn = connection.pinned_cursor = False
+        try:
+            if observed:
+                self.events.checked_in(connection.id)
+                if connection.closed:
+                    self.events.broke(connection.id)
+            if self.gen.stale(connection.generation, connection.service_id):
+                _close(connection, Reason.POOL_CLOSED if self.server.closed else Reason.STALE)
+        finally:
+            borrowing.finish(connection.closed)
+
+
+class Checkout:
+    """One operation's use of a connection."""
+
+    __slots__ = ("_borrowing", "_handler", "_observed", "_pool")
+
+    def __init__(self, pool: ServerPool, handler: Any) -> None:
+        self._pool = pool
+        self._handler = handler
+
+    def __enter__(self) -> Any:
+        pool, handler = self._pool, self._handler
+        observed = self._observed = pool.events.listeners is not None or is_logged(DEBUG)
+        started = pool.events.checkout_started() if observed else 0.0
+        try:
+            borrowing = self._borrowing = pool.borrow(handler and handler.session)
+        except BaseException as error:
+            if observed:
+                pool.events.checkout_failed(error, started)
+            if not isinstance(error, Asleep):
+                raise
+        else:
+            connection = borrowing.client
+            connection.active = True
+            if pool.server.is_writable is not None:
+                connection.is_writable = pool.server.is_writable
+            if observed:
+                try:
+                    pool.events.checked_out(connection.id, started)
+                except BaseException:
+                    pool.give_back(connection, borrowing, observed)
+                    raise
+            return connection
+        self._pool = handler.client._get_topology().select_server_by_address(pool.address, "checkout").pool
+        return self.__enter__()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        pool, borrowing, handler = self._pool, self._borrowing, self._handler
+        connection = borrowing.client
+        try:
+            if error is not None and handler is not None:
+                if not isinstance(error, PyMongoError | BSONError):
+                    # A signal handler can raise between PyMongo's send and its receive, where it closes nothing.
+                    connection.close_conn(None)
+                    if handler.session is not None and not handler.session.has_ended:
+                        handler.session._server_session.mark_dirty()
+                handler.handle(kind, error)
+        finally:
+            if connection.pinned_txn or (connection.pinned_cursor and error is None):
+                pool.pinned[id(connection)] = borrowing
+                borrowing.pin()
+            else:
+                pool.give_back(connection, borrowing, self._observed)

@@ -1,0 +1,103 @@
+"""What greenpool knows about each greenlet, and the tracer that sees throws and deaths."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from greenlet import getcurrent, gettrace, greenlet, settrace
+
+from greenpool import native
+
+if TYPE_CHECKING:
+    from greenpool.home import Home
+    from greenpool.slots import Claim
+
+
+class Holder:
+    """One greenlet's claims and scopes. It is stored on the greenlet, so children inherit nothing."""
+
+    __slots__ = ("claims", "depth", "ended_well", "greenlet", "home", "throws")
+
+    def __init__(self, owner: greenlet) -> None:
+        # Weak, so that a suspended greenlet that nobody can resume is still collected.
+        self.greenlet: Callable[[], greenlet | None] = weakref.ref(owner)
+        self.home: Home | None = None
+        self.claims: dict[object, Claim] = {}
+        self.depth = 0
+        self.throws = 0
+        self.ended_well = False
+
+    def has_ended(self) -> bool:
+        owner = self.greenlet()
+        return owner is None or owner.dead
+
+    def end_claims(self, above: int, interrupted: bool) -> None:
+        """End every claim that was made in more than `above` scopes."""
+        due = [claim for claim in self.claims.values() if claim.depth > above]
+        try:
+            while due:
+                due.pop().end(interrupted)
+        except BaseException:
+            # An interrupted reset must not strand the others, and the caller should not wait for them.
+            for claim in due:
+                claim.end(interrupted, inline=False)
+            raise
+
+    def bury(self) -> None:
+        """Take back what a greenlet held when it ended."""
+        for claim in list(self.claims.values()):
+            claim.end(not self.ended_well, inline=False)
+
+
+def current_holder() -> Holder:
+    owner: Any = getcurrent()
+    holder: Holder | None = getattr(owner, "_greenpool_holder", None)
+    if holder is None:
+        holder = owner._greenpool_holder = Holder(owner)
+    return holder
+
+
+class Tracer:
+    """Watches one native thread's switches. It sees every kind of greenlet, those with no `link` too."""
+
+    def __init__(self) -> None:
+        self._trace: Any = None
+        self._earlier: Any = None
+
+    def install(self) -> None:
+        if self._trace is not None and gettrace() is not None:
+            return
+        earlier = self._earlier = gettrace()
+
+        def trace(event: str, switch: tuple[Any, Any]) -> None:
+            origin, target = switch
+            if event == "throw" and (holder := getattr(target, "_greenpool_holder", None)):
+                holder.throws += 1
+            if origin.dead and (holder := getattr(origin, "_greenpool_holder", None)) and holder.claims:
+                holder.ended_well = event == "switch" and not holder.home.runtime.failed(origin)
+                holder.home.soon(holder.bury)
+            if earlier is not None:
+                earlier(event, switch)  # type: ignore[arg-type]
+
+        settrace(trace)
+        self._trace = trace
+
+    def was_lost(self) -> bool:
+        """greenlet drops a tracer that raises, as ours does when a signal handler raises inside it."""
+        return self._trace is not None and gettrace() is None
+
+    def remove(self) -> None:
+        # Somebody who came later has chained to us, and then we stay.
+        if self._trace is not None and gettrace() is self._trace:
+            settrace(self._earlier)
+            self._trace = None
+
+
+_local = native.thread._local()
+
+
+def thread_tracer() -> Tracer:
+    tracer: Tracer = _local.__dict__.setdefault("tracer", Tracer())
+    return tracer

@@ -1,0 +1,109 @@
+"""The contracts that runtimes and drivers keep. Ours and other people's come in by the same door."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from greenlet import greenlet
+from zope.interface import Attribute, Interface
+
+from greenpool.settings import Settings
+
+
+class IRuntime(Interface):
+    """How work waits and runs side by side.
+
+    Register the class under the `greenpool.runtimes` entry point, named after the module that patches
+    the process. It needs a static `is_patched()`, and is made with no arguments once in each hub.
+    """
+
+    cooperative = Attribute("True if each native thread has a hub; false if all threads share one instance.")
+
+    def is_patched() -> bool:
+        """Whether this runtime has patched the process."""
+
+    def waiter() -> Any:
+        """A token for one `park`."""
+
+    def park(waiter: Any, timeout: float | None, background: bool) -> None:
+        """Block until `wake(waiter)` or the timeout, and then return without raising.
+
+        A `background` wait must not keep the hub from finishing.
+        """
+
+    def wake(waiter: Any) -> None:
+        """End the waiter's `park` soon. Never yields. May come early, late or twice."""
+
+    def spawn(work: Callable[[], object]) -> None:
+        """Run `work` soon, beside the caller. Never yields."""
+
+    def interrupt(worker: greenlet, error: BaseException) -> None:
+        """Raise `error` in a spawned worker soon, if the runtime can. Never yields."""
+
+    def failed(ended: greenlet) -> bool:
+        """Whether the runtime caught an exception that ended this greenlet."""
+
+    def after_fork() -> None:
+        """In a forked child, stop sharing the hub's kernel state with the parent."""
+
+
+class IDriver(Interface):
+    """Opens and looks after exclusive clients: those that one greenlet uses at a time."""
+
+    def connect() -> Any:
+        """Open a client. Runs in the background, for at most `connect_timeout`."""
+
+    def check(client: Any) -> bool:
+        """Whether a client that has idled for `check_after` still works. Raising means no."""
+
+    def reset(client: Any, interrupted: bool) -> bool:
+        """Make a returned client ready for its next holder, or return False to have it closed.
+
+        `interrupted` says that an exception left the lease or was thrown into its holder, so a reply
+        may be unread.
+        """
+
+    def close(client: Any) -> None:
+        """Close a client. Runs in the background."""
+
+
+class IMultiplexer(Interface):
+    """Stands behind one client that every greenlet shares, and whose sockets are pooled."""
+
+    permits = Attribute("The `Source` of its leases, from `greenpool.multiplex.permit_source`.")
+
+    def make_client(pool: Any) -> Any:
+        """The pool's client. It must refer to the pool, and start nothing."""
+
+    def make_branch(pool: Any, home: Any) -> Any:
+        """The pool's `greenpool.multiplex.SharedBranch` for one process and hub. Does no I/O."""
+
+    def time_left() -> float | None:
+        """What remains of a deadline that the caller set in the client's own way."""
+
+    def before_close(pool: Any, timeout: float) -> None:
+        """Say goodbye to the server, within `timeout`."""
+
+    def before_clear(pool: Any) -> None:
+        """Read again whatever new connections take from files."""
+
+
+@dataclass(frozen=True, repr=False)
+class Recipe:
+    """What a URL and its options come to."""
+
+    label: str
+    """Names the target. It holds no secret, and is equal in every process."""
+    identity: object
+    """All that tells this target from another, normalised, secrets included. It is only ever hashed."""
+    settings: Settings
+    make_driver: Callable[[str | None], Any]
+    """Returns an `IDriver` or `IMultiplexer`. It is given the digest that keys which differ only in their
+    suffix have in common, or None for a pool that is not persistent."""
+
+
+class IScheme(Interface):
+    """Reads one kind of URL. Register the class under `greenpool.drivers`, named after the scheme."""
+
+    def parse(url: str, options: Mapping[str, Any], settings: Mapping[str, Any]) -> Recipe:
+        """Check and normalise, with no I/O. `settings` are the pool's, as the caller gave them."""
