@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import find_packages, setup
 
 setup(
     name="greenpool",
@@ -10,22 +10,32 @@ setup(
     long_description_content_type="text/markdown",
     license="MIT",
     python_requires=">=3.11",
-    packages=["greenpool", "greenpool.adapters", "greenpool.drivers", "greenpool.drivers.mongo"],
+    packages=[*find_packages(include=["greenpool*"]), "greenpool.adapters"],
     package_dir={"greenpool.adapters": "adapters"},
     package_data={"greenpool": ["py.typed"]},
     install_requires=["gevent>=24.10", "pymongo>=4.15", "zope.interface>=7"],
     extras_require={
         "celery": ["celery>=5.5"],
         "eventlet": ["eventlet>=0.40"],
+        "opentelemetry": ["opentelemetry-api>=1.27"],
+        "postgresql": ["psycopg>=3.2"],
+        "prometheus": ["prometheus-client>=0.20"],
+        "redis": ["redis>=5.2"],
         "demo": ["py-rattler"],
         "test": [
             "build",
             "celery[redis]>=5.5",
+            "django",
+            "eve",
             "eventlet>=0.40",
             "flask",
             "flask-pymongo",
             "gunicorn",
             "hypothesis",
+            "mongoengine",
+            "opentelemetry-sdk",
+            "prometheus-client",
+            "psycopg[binary]",
             "py-rattler",
             "pymongo[encryption]",
             "pytest",
@@ -33,7 +43,8 @@ setup(
             "trustme",
         ],
         "lint": ["mypy", "mypy-zope", "ruff", "types-gevent", "types-greenlet"],
-        "bench": ["dbutils", "redis", "sqlalchemy"],
+        "bench": ["dbutils", "matplotlib", "psycopg-pool", "sqlalchemy"],
+        "docs": ["mkdocs<2", "mkdocstrings[python]"],
     },
     entry_points={
         "greenpool.runtimes": [
@@ -44,6 +55,11 @@ setup(
         "greenpool.drivers": [
             "mongodb = greenpool.drivers.mongo.scheme:MongoScheme",
             "mongodb+srv = greenpool.drivers.mongo.scheme:MongoScheme",
+            "postgres = greenpool.drivers.postgresql:PostgresScheme",
+            "postgresql = greenpool.drivers.postgresql:PostgresScheme",
+            "redis = greenpool.drivers.redis:RedisScheme",
+            "rediss = greenpool.drivers.redis:RedisScheme",
+            "unix = greenpool.drivers.redis:RedisScheme",
         ],
     },
     classifiers=[

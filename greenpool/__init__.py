@@ -21,9 +21,18 @@ __all__ = [
     "close_all",
     "configure",
     "get_pool",
+    "patch_pymongo",
     "scope",
     "stats",
 ]
+
+
+def patch_pymongo() -> None:
+    """Give libraries that are imported after this call greenpool's client where they ask for PyMongo's."""
+    from greenpool.drivers.mongo.takeover import take_over
+
+    take_over()
+
 
 if TYPE_CHECKING:
     from greenpool.drivers.mongo.client import MongoClient

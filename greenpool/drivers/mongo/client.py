@@ -12,6 +12,7 @@ from pymongo.synchronous.encryption import _Encrypter
 from pymongo.synchronous.mongo_client import MongoClient as PyMongoClient
 
 from greenpool import forking, table
+from greenpool.drivers.mongo.batch.client import BatchingClient
 from greenpool.drivers.mongo.branch import MongoBranch
 from greenpool.drivers.mongo.driver import MongoDriver
 from greenpool.drivers.mongo.scheme import recipe_for
@@ -49,13 +50,14 @@ def _find_pool(
     return table.find(recipe_for, target, suffix, persistent, options)
 
 
-class MongoClient(PyMongoClient[Document]):
+class MongoClient(BatchingClient[Document]):
     """A `pymongo.MongoClient` whose connections greenpool counts. Equal arguments give the same client.
 
     It takes PyMongo's arguments, the pool's settings, and:
 
     - `suffix`: a string, number or mapping that gives otherwise equal arguments connections of their own.
     - `persistent`: False gives a new client each time, which `close()` really closes.
+    - `batch`: True merges concurrent greenlets' `find_one` and `insert_one` calls.
     - `credentials`: a callable that returns `(username, password)` for each new connection.
 
     It starts nothing until its first use, and works from any greenlet, thread or forked child.

@@ -34,6 +34,8 @@ _CHOICES = {
     "w": ("majority",),
 }
 _NO_VALUE = {"document_class": dict, "tz_aware": False}
+_OUR_OPTIONS = {*pool_settings.NAMES, "batch", "credentials", "persistent", "suffix"}
+_boolean = common.validate_boolean_or_string
 _ESCAPE = "the user name and password in the URL must be escaped; use urllib.parse.quote_plus"
 
 
@@ -46,6 +48,7 @@ class Target:
     keywords: dict[str, Any]  # as PyMongo's constructor takes them
     values: dict[str, Any]  # the same options, in a form in which equal ones are equal
     credentials: Callable[[], tuple[str, str]] | None
+    batch: bool
 
 
 def read(
@@ -54,6 +57,8 @@ def read(
     url, is_srv, in_url = _read_hosts(host, port)
     given = dict(options)
     credentials = given.pop("credentials", None)
+    batch = given.pop("batch", None) or False
+    batch = _checked("batch", "batch", _tidy("batch", batch, _boolean), _boolean)
     keywords, values = _validate(in_url)
     keywords_given, values_given = _validate(given)
     keywords |= keywords_given
@@ -75,7 +80,7 @@ def read(
     for option, value in list(values.items()):
         if option == "connect" or value is None or value is _NO_VALUE.get(option) or value == []:
             del keywords[option], values[option]
-    return Target(url, is_srv, keywords, values, credentials), DEFAULTS.updated(merged)
+    return Target(url, is_srv, keywords, values, credentials, batch), DEFAULTS.updated(merged)
 
 
 def settings_as_keywords(settings: Settings) -> dict[str, Any]:
@@ -175,7 +180,7 @@ def _validate(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any
         option = "tls" if name.lower() == "ssl" else name.lower()
         validator = common.VALIDATORS.get(option)
         if validator is None:
-            raise _unknown(name, {*common.VALIDATORS, *pool_settings.NAMES, "suffix", "persistent", "credentials"})
+            raise _unknown(name, {*common.VALIDATORS, *_OUR_OPTIONS})
         raw = _tidy(option, raw, validator)
         value = _comparable(_checked(name, option, raw, validator))
         if values.setdefault(option, value) != value:
@@ -192,7 +197,7 @@ def _tidy(option: str, raw: Any, validator: object) -> Any:
         return raw.copy()
     if not isinstance(raw, str):
         return raw
-    if validator is common.validate_boolean_or_string:
+    if validator is _boolean:
         return raw.strip().lower()
     if option == "authmechanism":
         return raw.upper()

@@ -19,7 +19,7 @@ def recipe_for(
     target, normal = mongo_options.read(host, port, options, settings)
     return Recipe(
         label=target.url.removesuffix("/"),
-        identity=(target.url, target.values, target.credentials),
+        identity=(target.url, target.values, target.credentials, target.batch),
         settings=normal,
         make_driver=lambda digest: MongoDriver(blueprint_for(target, normal, digest)),
     )

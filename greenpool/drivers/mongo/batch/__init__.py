@@ -1,0 +1,1 @@
+"""`batch=True`: merges concurrent greenlets' small operations."""
