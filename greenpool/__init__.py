@@ -3,13 +3,16 @@
 from typing import TYPE_CHECKING, Any
 
 from greenpool.errors import PatchError, PoolClosed, PoolError, PoolFull, PoolTimeout
+from greenpool.events import Event, add_listener, remove_listener
 from greenpool.pool import Pool
 from greenpool.process import close_all, configure, stats
+from greenpool.reporting import report
 from greenpool.scopes import scope
 from greenpool.statistics import Stats
 from greenpool.table import get_pool
 
 __all__ = [
+    "Event",
     "MongoClient",
     "PatchError",
     "Pool",
@@ -18,10 +21,13 @@ __all__ = [
     "PoolFull",
     "PoolTimeout",
     "Stats",
+    "add_listener",
     "close_all",
     "configure",
     "get_pool",
     "patch_pymongo",
+    "remove_listener",
+    "report",
     "scope",
     "stats",
 ]

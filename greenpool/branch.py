@@ -39,7 +39,7 @@ class Branch:
 
     def __init__(self, pool: Pool[Any], home: Home, source: Source, settings: Settings) -> None:
         self.home = home
-        self.name = pool.name
+        self.name, self.key = pool.name, pool.key
         self.tally = pool._tally
         self.settings = pool._settings
         # Only a persistent pool is kept alive by its connections.

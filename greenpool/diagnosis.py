@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from time import monotonic
 from traceback import StackSummary
 from typing import TYPE_CHECKING
 
 from greenlet import getcurrent, greenlet
 
+from greenpool import whereabouts
 from greenpool.budget import budget
 from greenpool.errors import PatchError
 from greenpool.home import log
 from greenpool.settings import UNLIMITED
-from greenpool.slots import CLOSING, OPENING, Claim
+from greenpool.slots import CLOSING, OPENING, Claim, Postponed
 
 if TYPE_CHECKING:
     from greenpool.lane import Lane
@@ -32,16 +33,27 @@ def _counts(lane: Lane) -> str:
     return f"{opened} open, {in_use} in use, {len(lane.opening)} connecting, {len(lane.waiters)} waiting, {limit}"
 
 
-def timed_out(lane: Lane, claim: Claim, timeout: float) -> str:
+def last_failure(lane: Lane) -> BaseException | None:
+    failure = lane.last_failure
+    return failure.__cause__ if isinstance(failure, Postponed) else failure
+
+
+def longest_hold(lanes: Iterable[Lane]) -> str:
+    oldest = min((claim for lane in lanes for claim in _claims(lane)), key=lambda claim: claim.since, default=None)
+    if oldest is None:
+        return ""
+    return f"Held longest, for {monotonic() - oldest.since:.3g} s, by {whereabouts.describe(oldest.holder)}."
+
+
+def timed_out(lane: Lane, timeout: float) -> str:
     text = f"{lane.branch.name}: no connection within {timeout:.3g} s ({_counts(lane)})."
     if lane.budgeted and len(budget.slots) >= budget.limit:
         text += f" The process has {len(budget.slots)} open, and max_connections is {budget.limit}."
     held = list(_claims(lane))
+    if held:
+        text += f" {longest_hold([lane])}"
     if held and all(each.is_lease for each in held):
-        text += (
-            f" Leases hold them all, the oldest for {monotonic() - min(each.since for each in held):.3g} s."
-            " A holder that waits for its children, who need connections of their own, can exhaust any pool."
-        )
+        text += " Leases hold them all. A holder that waits for its children, who need theirs, can exhaust any pool."
     return text
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import signal
 import weakref
 from collections.abc import Callable
+from traceback import walk_tb
 from typing import TYPE_CHECKING, Any
 
 from greenlet import getcurrent, gettrace, greenlet, settrace
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
 class Holder:
     """One greenlet's claims and scopes. It is stored on the greenlet, so children inherit nothing."""
 
-    __slots__ = ("claims", "depth", "ended_well", "greenlet", "home", "throws")
+    __slots__ = ("claims", "depth", "ended_well", "greenlet", "home", "is_listening", "thread", "throws")
 
     def __init__(self, owner: greenlet) -> None:
         # Weak, so that a suspended greenlet that nobody can resume is still collected.
@@ -28,10 +30,18 @@ class Holder:
         self.depth = 0
         self.throws = 0
         self.ended_well = False
+        self.is_listening = False
+        self.thread = native.thread_id()
 
     def has_ended(self) -> bool:
         owner = self.greenlet()
         return owner is None or owner.dead
+
+    def was_interrupted_by(self, error: Exception, earlier_throws: int) -> bool:
+        """Whether `error` was thrown in or came from a signal handler, and so is no failure of the code it left."""
+        handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+        frames = walk_tb(error.__traceback__)
+        return self.throws != earlier_throws or any(frame.f_code in handlers for frame, _ in frames)
 
     def end_claims(self, above: int, interrupted: bool) -> None:
         """End every claim that was made in more than `above` scopes."""

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import copy
-import signal
 from time import monotonic
-from traceback import walk_tb
 from typing import TYPE_CHECKING
 
 from greenlet import GreenletExit, getcurrent
 
+from greenpool.events import emit, listeners
 from greenpool.home import log
 from greenpool.native import LOCK
 from greenpool.slots import CHECKING, CLOSING, LOOSE, OPENING, Claim, Reason, Refused, Slot, State
@@ -32,7 +31,7 @@ def run(slot: Slot, job: State, interrupted: bool) -> None:
         if slot.state is not job or slot.worker is not None:
             return
         slot.worker = getcurrent()
-    worked, failure = False, None
+    worked, failure, since = False, None, slot.born
     try:
         worked = _work(slot, job, interrupted)
     except (Overdue, GreenletExit):
@@ -45,6 +44,10 @@ def run(slot: Slot, job: State, interrupted: bool) -> None:
         with LOCK:
             if slot.state is job and not lane.home.forked:
                 finish(slot, worked, failure)
+    if listeners and job is CLOSING:
+        emit(lane, "close", monotonic() - since, reason=slot.reason.name.lower())
+    elif listeners and job is OPENING and worked:
+        emit(lane, "connect", monotonic() - since)
     if failure is not None and job is not OPENING:
         log.debug("%s: %s raised %s", lane.branch.name, job.name.lower(), type(failure).__name__)
 
@@ -120,7 +123,7 @@ def reset_inline(lane: Lane, claim: Claim) -> None:
         if slot is not None and reset is not None:
             claim.broken = reset(slot.client, claim.interrupted) is False
     except Exception as error:
-        if claim.holder.throws != throws or _came_from_signal_handler(error):
+        if claim.holder.was_interrupted_by(error, throws):
             raise
         failure = type(error).__name__
     else:
@@ -128,8 +131,3 @@ def reset_inline(lane: Lane, claim: Claim) -> None:
     finally:
         lane.release(claim)
     log.warning("%s: a reset raised %s, so the connection was closed", lane.branch.name, failure)
-
-
-def _came_from_signal_handler(error: Exception) -> bool:
-    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
-    return any(frame.f_code in handlers for frame, _ in walk_tb(error.__traceback__))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from greenpool import diagnosis, jobs, upkeep
 from greenpool.budget import budget
+from greenpool.events import emit, listeners
 from greenpool.home import current_home, notice_patching
 from greenpool.native import LOCK
 from greenpool.settings import UNLIMITED, Settings
@@ -105,15 +106,21 @@ class Lane:
                     slot.state = LENT
                     slot.claim = holder.claims[key] = claim
                     claim.slot = slot
-                    return slot.client
+                    if not listeners:
+                        return slot.client
         try:
-            return self._wait(claim, now, self.settings.acquire_timeout if timeout is None else timeout)
+            client = self._wait(claim, now, timeout) if claim.slot is None else claim.slot.client
+            if listeners:
+                emit(self, "checkout", monotonic() - now)
         except BaseException:
             self.give_back(claim)
             raise
+        return client
 
-    def _wait(self, claim: Claim, now: float, timeout: float) -> Any:
+    def _wait(self, claim: Claim, now: float, timeout: float | None) -> Any:
         home, settings = self.home, self.settings
+        if timeout is None:
+            timeout = settings.acquire_timeout
         runtime = home.runtime
         deadline = now + timeout
         own_timer = timeout < LONG_WAIT or timeout != settings.acquire_timeout
@@ -163,7 +170,9 @@ class Lane:
         if late:
             self.branch.tally.timeouts += 1
             self.waiters.pop(claim, None)
-            raise self.source.timeout_error(diagnosis.timed_out(self, claim, timeout)) from self.last_failure
+            if listeners:
+                emit(self, "timeout", monotonic() - claim.since)
+            raise self.source.timeout_error(diagnosis.timed_out(self, timeout)) from diagnosis.last_failure(self)
 
     def closed_error(self) -> Exception:
         return self.source.closed_error(INHERITED if self.home.forked else f"{self.branch.name} is closed")
@@ -208,6 +217,8 @@ class Lane:
                     slot.expires = expires
             else:
                 self.place(slot, now)
+        if listeners and claim.waiter is None:
+            emit(self, "release", now - claim.since, claim.holder)
 
     # Moves. The caller holds LOCK.
 

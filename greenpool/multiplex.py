@@ -45,6 +45,7 @@ class Borrowing(Claim):
     def _disown(self) -> None:
         nobody = _Nobody.__new__(_Nobody)
         nobody.claims, nobody.throws, nobody.greenlet = {}, 0, lambda: None
+        nobody.home = self.holder.home
         with LOCK:
             holder, self.holder, self.is_lease = self.holder, nobody, False
             if holder.claims.get(self.key) is self:

@@ -9,7 +9,7 @@ from datetime import timedelta
 from time import monotonic
 from typing import Any, Generic, Self, TypeVar, cast
 
-from greenpool import factories
+from greenpool import diagnosis, factories
 from greenpool.branch import Branch, Tally, awake, settle
 from greenpool.errors import PoolClosed, PoolTimeout
 from greenpool.holders import Holder, current_holder
@@ -121,7 +121,7 @@ class Pool(Generic[T]):
                 return branch.closing or branch.is_full()
 
         if not poll(branch.home, settled, deadline):
-            failure = next((lane.last_failure for lane in list(branch.lanes) if lane.last_failure), None)
+            failure = next(filter(None, map(diagnosis.last_failure, list(branch.lanes))), None)
             raise self._timeout_error(f"{self.name}: min_size was not reached within {limit:g} s") from failure
         if self._closed:
             raise self._closed_error()

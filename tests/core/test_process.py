@@ -32,7 +32,7 @@ def test_close_all_leaves_no_greenlet_or_thread_and_the_table_works_again():
             greenlets = [each for each in gc.get_objects() if isinstance(each, greenlet.greenlet) and each]
             return len(greenlets), len(os.listdir("/proc/self/task"))
 
-        pause(0.001)
+        pause(0.001), greenlet.getcurrent()  # the hub and the main greenlet are made on demand
         before, factory = running(), Factory()
         pools = [greenpool.get_pool(factory, min_size=2), greenpool.Pool(factory)]
         for pool in pools:
