@@ -48,7 +48,10 @@ class IRuntime(Interface):
 
 
 class IDriver(Interface):
-    """Opens and looks after exclusive clients: those that one greenlet uses at a time."""
+    """Opens and looks after exclusive clients: those that one greenlet uses at a time.
+
+    A driver that is callable can be `get_pool`'s target. It is called with the options, and returns the driver to use.
+    """
 
     def connect() -> Any:
         """Open a client. Runs in the background, for at most `connect_timeout`."""
@@ -65,6 +68,20 @@ class IDriver(Interface):
 
     def close(client: Any) -> None:
         """Close a client. Runs in the background."""
+
+
+class ITransactional(IDriver):
+    """A driver whose `with pool.lease()` blocks are transactions. Nested blocks share the outermost one's.
+
+    Both methods run in the holder. Their `interrupted` says that a timeout, kill or signal handler has hit it,
+    so a reply may be unread. `reset` follows, and must roll back: it alone ends a `current()` lease.
+    """
+
+    def commit(client: Any, interrupted: bool) -> None:
+        """The block ended cleanly. Commit, or raise."""
+
+    def rollback(client: Any, interrupted: bool) -> bool:
+        """An exception left the block, or `commit` raised. Roll back, or return False to have the client closed."""
 
 
 class IMultiplexer(Interface):
