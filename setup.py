@@ -35,6 +35,7 @@ setup(
             "mongoengine",
             "opentelemetry-sdk",
             "prometheus-client",
+            "psutil",
             "psycopg[binary]",
             "py-rattler",
             "pymongo[encryption]",

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from greenpool import forking, upkeep
 from greenpool.budget import budget
 from greenpool.errors import PoolFull
-from greenpool.holders import Holder
+from greenpool.holders import Holder, current_holder
 from greenpool.home import Home
 from greenpool.lane import Lane
 from greenpool.native import LOCK
@@ -164,6 +164,7 @@ class AwakeKeys(OrderedDict[Branch, None]):
                 else:
                     branch.evict()
             if len(self) >= self.limit:
+                current_holder().refusals += 1
                 raise error(f"{len(self)} keys are in use at this moment, and max_keys is {self.limit}")
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Holder:
     """One greenlet's claims and scopes. It is stored on the greenlet, so children inherit nothing."""
 
-    __slots__ = ("claims", "depth", "ended_well", "greenlet", "home", "is_listening", "thread", "throws")
+    __slots__ = ("claims", "depth", "ended_well", "greenlet", "home", "is_listening", "refusals", "thread", "throws")
 
     def __init__(self, owner: greenlet) -> None:
         # Weak, so that a suspended greenlet that nobody can resume is still collected.
@@ -29,6 +29,7 @@ class Holder:
         self.claims: dict[object, Claim] = {}
         self.depth = 0
         self.throws = 0
+        self.refusals = 0  # how often a pool has had no room for it; frameworks swallow the errors
         self.ended_well = False
         self.is_listening = False
         self.thread = native.thread_id()

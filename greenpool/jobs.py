@@ -101,18 +101,18 @@ def connect_failed(slot: Slot, failure: BaseException, now: float) -> None:
         if isinstance(failure, Postponed):
             return
     elif cause is not failure:
-        lane.dismiss_all(lambda: _twin(cause))
+        lane.dismiss_all(lambda: twin(cause))
     # Whoever came after this connect began deserves an attempt of their own.
     if lane.waiters and (oldest := next(iter(lane.waiters))).since <= slot.since:
         lane.dismiss(oldest, cause)
 
 
-def _twin(error: BaseException) -> BaseException:
+def twin(error: BaseException) -> BaseException:
     """One exception object raised in many greenlets would collect all their tracebacks."""
-    twin = type(error).__new__(type(error), *error.args)
-    twin.__dict__.update({name: copy.copy(value) for name, value in vars(error).items()})
-    twin.__cause__ = error.__cause__
-    return twin.with_traceback(error.__traceback__)
+    other = type(error).__new__(type(error), *error.args)
+    other.__dict__.update({name: copy.copy(value) for name, value in vars(error).items()})
+    other.__cause__ = error.__cause__
+    return other.with_traceback(error.__traceback__)
 
 
 def reset_inline(lane: Lane, claim: Claim) -> None:

@@ -128,7 +128,7 @@ class Lane:
             notice_patching(home)
         with LOCK:
             if self.closed or len(self.waiters) >= settings.max_waiting:
-                self._refuse()
+                self._refuse(claim.holder)
             if not own_timer:
                 claim.deadline = deadline
             claim.waiter = waiter = runtime.waiter()
@@ -154,11 +154,12 @@ class Lane:
         claim.waiter = None
         return client
 
-    def _refuse(self) -> None:
+    def _refuse(self, holder: Holder) -> None:
         if self.closed:
             raise Asleep if self.branch.asleep and not self.home.forked else self.closed_error()
         spare = self.settings.max_size - sum(slot.state is LENT for slot in self.slots)
         if len(self.waiters) - spare >= self.settings.max_waiting:
+            holder.refusals += 1
             raise self.source.full_error(diagnosis.too_many_waiters(self))
 
     def _raise_if_over(self, claim: Claim, late: bool, timeout: float) -> None:
@@ -169,6 +170,7 @@ class Lane:
             raise self.closed_error()
         if late:
             self.branch.tally.timeouts += 1
+            claim.holder.refusals += 1
             self.waiters.pop(claim, None)
             if listeners:
                 emit(self, "timeout", monotonic() - claim.since)

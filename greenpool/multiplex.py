@@ -20,6 +20,8 @@ from greenpool.slots import Claim, Source
 
 T = TypeVar("T")
 
+RESERVED = "reserved"  # a holder files under this the socket that it took ahead of its next operation
+
 
 class _Nobody(Holder):
     """Holds the sockets that cursors and transactions have pinned: they can outlive any greenlet."""
@@ -104,7 +106,15 @@ class SharedBranch(Branch):
 
     def borrow(self, lane: Lane, holder: Holder, timeout: float | None) -> Borrowing:
         """A socket for one operation: the lease's own if it is free, or else the next in turn."""
-        lease = holder.claims.get(self.lane) if holder.claims else None
+        lease = None
+        if holder.claims:
+            lease = holder.claims.get(self.lane)
+            reserved = cast(Borrowing | None, holder.claims.get(RESERVED))
+            if reserved is not None and not reserved.speaking:
+                if reserved.lane is lane and reserved.slot is not None:
+                    reserved.speaking = True
+                    return reserved
+                reserved.finish(broken=False)  # never wait for one server while holding another's socket
         borrowing = Borrowing()
         if lease is None or lease.slot is None:
             borrowing.client = lane.take(borrowing, holder, borrowing, timeout)

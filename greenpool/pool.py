@@ -15,7 +15,7 @@ from greenpool.errors import PoolClosed, PoolTimeout
 from greenpool.holders import Holder, current_holder
 from greenpool.home import Home, current_home, home_of
 from greenpool.interfaces import IDriver
-from greenpool.lease import Lease, Proxy
+from greenpool.lease import Lease, Proxy, TransactionLease
 from greenpool.native import LOCK
 from greenpool.settings import Settings, seconds
 from greenpool.statistics import Stats, read_stats
@@ -68,6 +68,8 @@ class Pool(Generic[T]):
         self._closed = False
         self._persistent = False  # it is in the table
         self._pinned = False  # and its connections keep it there
+        if isinstance(self._source, factories.TransactionalSource):
+            self._lease_class = TransactionLease
 
     def lease(self, timeout: Seconds | None = None) -> Lease[T]:
         """This greenlet's own client for a `with` block. Re-entrant. `timeout` replaces `acquire_timeout`."""
@@ -94,8 +96,7 @@ class Pool(Generic[T]):
         holder = current_holder()
         lease = self._held_by(holder)
         if lease is not None and lease.from_current and lease.depth >= holder.depth:
-            lease.from_current = False
-            lease.__exit__(None, None, None)
+            lease.end_current()
 
     def _held_by(self, holder: Holder) -> Lease[T] | None:
         branch = self._branches.get(holder.home)

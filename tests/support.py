@@ -13,6 +13,7 @@ import greenlet
 import pytest
 
 from greenpool.plugins import patched_runtime
+from tools.census import greenlets, sockets
 
 ROOT = Path(__file__).resolve().parent.parent
 RUNTIME = patched_runtime()
@@ -180,6 +181,11 @@ class Factory:
             raise
         self.made.append(connection := Connection(number, self))
         return connection
+
+
+def running():
+    """How many greenlets are alive, and how many sockets are open."""
+    return greenlets(), sockets()
 
 
 def run_program(source, *arguments, runtime=RUNTIME, timeout=90):

@@ -25,14 +25,10 @@ def test_importing_patches_nothing_and_loads_no_driver():
 def test_close_all_leaves_no_greenlet_or_thread_and_the_table_works_again():
     run_program(
         """
-        import gc, os, greenlet, greenpool
-        from tests.support import Factory, eventually, lease_once, pause
+        import greenlet, greenpool
+        from tests.support import Factory, eventually, lease_once, pause, running
 
-        def running():
-            greenlets = [each for each in gc.get_objects() if isinstance(each, greenlet.greenlet) and each]
-            return len(greenlets), len(os.listdir("/proc/self/task"))
-
-        pause(0.001), greenlet.getcurrent()  # the hub and the main greenlet are made on demand
+        pause(0.001)
         before, factory = running(), Factory()
         pools = [greenpool.get_pool(factory, min_size=2), greenpool.Pool(factory)]
         for pool in pools:

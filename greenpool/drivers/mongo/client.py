@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypeVar, cast
+from typing import Any, NoReturn, Self, TypeVar, cast
 
 from bson.codec_options import TypeRegistry
 from greenlet import getcurrent
@@ -179,6 +179,15 @@ class MongoClient(BatchingClient[Document]):
     def close(self) -> None:
         """Close a client made with `persistent=False`. Others may be using a persistent one, so it stays open."""
         self._greenpool_pool._let_go()
+
+    def __deepcopy__(self, memo: object = None) -> Self:
+        """A copy would be made by a call with no arguments, which finds the default key's client."""
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a MongoClient cannot be pickled; pass its arguments, which find the same key again")
 
     def __del__(self) -> None:
         """There is nothing to warn about: a pool cleans up after itself."""

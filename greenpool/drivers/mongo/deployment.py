@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import weakref
 from collections.abc import Callable
@@ -219,6 +220,10 @@ class Deployment:
             server.closed = True
         for monitor in self._monitors():
             monitor.gc_safe_close()
+            if self.home.forked and monitor._executor._thread is not None:
+                # Its greenlet ends in the child too, where `threading` has already struck it off its list.
+                with contextlib.suppress(ReferenceError):
+                    monitor._executor._thread._delete = lambda: None
         for pool in list(self._monitor_pools):
             forking.sever([connection.conn for connection in list(pool.opened.values())])
             if pool.connecting is not None:

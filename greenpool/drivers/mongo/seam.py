@@ -11,7 +11,7 @@ from typing import Any
 import pymongo
 
 NAMES = {
-    "pymongo._csot": "remaining",
+    "pymongo._csot": "DEADLINE TIMEOUT remaining",
     "pymongo.client_options": "_parse_credentials _parse_ssl_options ClientOptions._options "
     "ClientOptions._ClientOptions__auto_encryption_opts",
     "pymongo.common": "VALIDATORS URI_OPTIONS_VALIDATOR_MAP _UUID_REPRESENTATIONS",
@@ -19,10 +19,12 @@ NAMES = {
     "pymongo.logger": "_CONNECTION_LOGGER _SERVER_SELECTION_LOGGER _ConnectionStatusMessage _debug_log "
     "_verbose_connection_error_reason",
     "pymongo.monitoring": "_EventListeners",
+    "pymongo.periodic_executor": "PeriodicExecutor._thread",
     "pymongo.pool_options": "PoolOptions._credentials PoolOptions._event_listeners PoolOptions._ssl_context "
     "PoolOptions._PoolOptions__credentials PoolOptions._PoolOptions__event_listeners "
     "PoolOptions._PoolOptions__ssl_context",
     "pymongo.read_preferences": "_MONGOS_MODES _ServerMode",
+    "pymongo.socket_checker": "_HAVE_POLL",
     "pymongo.synchronous.client_session": "ClientSession._apply_to ClientSession._end_session "
     "ClientSession._finish_transaction_with_retry ClientSession._start_retryable_write "
     "ClientSession._server_session ClientSession._implicit",
@@ -32,10 +34,11 @@ NAMES = {
     "MongoClient._encrypter MongoClient._end_sessions MongoClient._get_topology MongoClient._init_background "
     "MongoClient._init_kwargs MongoClient._kill_cursors_queue MongoClient._process_kill_cursors "
     "MongoClient._resolve_srv MongoClient._return_server_session MongoClient._start_session "
-    "MongoClient._topology MongoClient._topology_settings MongoClient._options",
+    "MongoClient._topology MongoClient._topology_settings MongoClient._options "
+    "MongoClient._default_database_name",
     "pymongo.synchronous.monitor": "Monitor._executor Monitor._rtt_monitor",
     "pymongo.synchronous.pool": "Connection._cluster_time Pool._raise_if_not_ready Pool.checkin Pool.checkout "
-    "Pool.connect",
+    "Pool.connect Pool._max_connecting_cond",
     "pymongo.synchronous.server": "Server._description Server._monitor Server._pool",
     "pymongo.synchronous.settings": "TopologySettings._pool_class TopologySettings._pool_options "
     "TopologySettings._topology_id",
@@ -45,6 +48,7 @@ NAMES = {
     "Topology._session_pool Topology._settings Topology._srv_monitor Topology._update_servers",
     "pymongo.uri_parser_shared": "_validate_uri split_hosts split_options",
 }
+OPTIONAL = "_SESSION _ssl_session_cache"  # not in every release, and read only where they are
 
 
 def _find(name: str, *modules: str) -> Any:

@@ -13,7 +13,7 @@ from pymongo.synchronous.client_session import ClientSession
 
 from greenpool import forking
 from greenpool.drivers.mongo import seam
-from greenpool.errors import PoolError
+from greenpool.errors import PoolClosed, PoolError
 from greenpool.holders import Holder, current_holder
 from greenpool.home import Home, current_home, log
 from greenpool.native import LOCK
@@ -150,6 +150,8 @@ class Session(ClientSession):
                 self._settle()
             elif isinstance(error, PoolError) or (aborting and error.timeout):
                 self._abandon()
+                if aborting and isinstance(error, PoolClosed):
+                    return {}  # closing has ended it, and this error would hide the one that led to the abort
             # After any other error the caller may commit again, until the session ends.
             raise
         except BaseException:

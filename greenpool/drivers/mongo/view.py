@@ -16,6 +16,8 @@ from pymongo.topology_description import TOPOLOGY_TYPE, TopologyDescription
 from greenpool.drivers.mongo.blueprint import Blueprint
 from greenpool.drivers.mongo.deployment import SharedTopology
 from greenpool.errors import PoolError
+from greenpool.holders import current_holder
+from greenpool.multiplex import RESERVED
 from greenpool.waiting import Errand
 
 if TYPE_CHECKING:
@@ -95,7 +97,7 @@ class View(KeyTopology):
         usual = not any(deprioritized) and not _SERVER_SELECTION_LOGGER.isEnabledFor(logging.DEBUG)
         choice = self._choices.get((id(selector), address))
         if choice is not None and choice[0] is snapshot and usual:
-            return choice[2]
+            return choice[2] if len(choice[2]) == 1 else _prefer_reserved(choice[2])
         selection = _Selection(self._branch, self._shared)
         try:
             self._branch.selections[id(selection)] = None
@@ -109,7 +111,7 @@ class View(KeyTopology):
                 self._choices.clear()
             # The selector is kept so that its id is not reused.
             self._choices[id(selector), address] = (selection.snapshot, selector, servers)
-        return servers
+        return _prefer_reserved(servers)
 
     def handle_error(self, address: Any, err_ctx: Any) -> None:
         """Tell the topology what says something about the server. One key's wrong password does not."""
@@ -120,6 +122,11 @@ class View(KeyTopology):
             concerns_server = isinstance(error, ConnectionFailure) and not isinstance(error, PoolError)
         if concerns_server:
             Errand(self._branch.home, lambda: self._shared.handle_error(address, err_ctx)).wait()
+
+
+def _prefer_reserved(servers: list[Any]) -> list[Server]:
+    reserved = current_holder().claims.get(RESERVED)
+    return (reserved and [each for each in servers if each.pool.lane is reserved.lane]) or servers
 
 
 class _Selection(Topology):

@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+PYTEST = $(BIN)/python -m tests
+QUIET = -q -p no:cacheprovider
+EVERYWHERE = tests/core tests/adapters tests/drivers tests/metrics
+SUITES = test-gevent test-eventlet test-programs test-threads test-oldest test-docs
+
+.PHONY: demo test $(SUITES) lint docs conformance chaos bench
+
+demo: $(VENV)/has-demo
+	$(BIN)/python -m examples.demo
+
+test: $(VENV)/has-test $(VENV)/oldest
+	$(MAKE) --no-print-directory --keep-going -j2 $(SUITES)
+
+test-gevent test-eventlet: test-%: $(VENV)/has-test
+	$(PYTEST) $* $(QUIET) $(EVERYWHERE) tests/mongo tests/servers tests/batch
+
+test-threads: $(VENV)/has-test
+	$(PYTEST) threads $(QUIET) $(EVERYWHERE) tests/mongo
+
+test-programs test-docs: test-%: $(VENV)/has-test
+	$(PYTEST) threads $(QUIET) tests/$*
+
+test-oldest: $(VENV)/has-test $(VENV)/oldest
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(PYTEST) gevent $(QUIET) tests/mongo tests/servers tests/batch
+
+lint: $(VENV)/has-test $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict greenpool adapters
+
+docs: $(VENV)/has-docs
+	$(BIN)/mkdocs build --strict
+
+conformance: $(VENV)/has-test
+	$(BIN)/python -m tools.conformance $(ARGS)
+
+chaos: $(VENV)/has-test
+	$(BIN)/python -m tools.chaos $(ARGS)
+
+bench: $(VENV)/has-test $(VENV)/has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-%: setup.py | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	touch $@
+
+$(VENV)/oldest: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ pymongo==4.15.0

@@ -1,0 +1,24 @@
+"""Counts what this process has: greenlets, sockets and memory."""
+
+import gc
+import sys
+from pathlib import Path
+
+import greenlet
+import psutil
+
+
+def greenlets() -> int:
+    """Those that are alive, and native threads beside the first."""
+    greenlet.getcurrent()  # the main one is made on demand
+    alive = sum(issubclass(type(each), greenlet.greenlet) and bool(each) for each in gc.get_objects())
+    return alive + len(sys._current_frames()) - 1
+
+
+def sockets() -> int:
+    return sum(path.is_socket() for path in Path("/dev/fd").iterdir())
+
+
+def resident_bytes() -> int:
+    gc.collect()
+    return int(psutil.Process().memory_info().rss)
