@@ -1,0 +1,114 @@
+"""Opens, commits and cleans psycopg connections."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from operator import attrgetter
+from typing import Any
+
+import psycopg
+from psycopg import errors, pq
+from psycopg.adapt import AdaptersMap
+from zope.interface import implementer
+
+from greenpool.drivers.patching import require_patched
+from greenpool.drivers.postgresql import waiting
+from greenpool.home import current_home
+from greenpool.interfaces import ITransactional
+
+IDLE, ACTIVE, INTRANS, INERROR = (int(pq.TransactionStatus[name]) for name in ("IDLE", "ACTIVE", "INTRANS", "INERROR"))
+CANCEL_TIMEOUT = 5.0
+
+# A holder may change these for itself. The next one would lose its transactions to a stray `autocommit`.
+_MODES = (
+    *("autocommit", "isolation_level", "read_only", "deferrable"),
+    *("row_factory", "cursor_factory", "server_cursor_factory", "prepare_threshold"),
+)
+_read_modes = attrgetter(*_MODES)
+
+Hook = Callable[[Any], object]
+
+
+@implementer(ITransactional)
+class PostgresDriver:
+    """libpq knows whether a reply is unread, so it has no need to be told of interruptions."""
+
+    def __init__(
+        self,
+        parameters: Mapping[str, str],
+        connect_timeout: float,
+        configure: Hook | None = None,
+        reset: Hook | None = None,
+        context: Any = None,
+        **modes: Any,
+    ) -> None:
+        self._parameters, self._connect_timeout = parameters, connect_timeout
+        self._configure, self._reset, self._context, self._modes = configure, reset, context, modes
+
+    def connect(self) -> Any:
+        home = current_home()
+        require_patched(home.runtime_name, "psycopg", selects=True)
+        kind = waiting.GreenConnection if home.runtime.cooperative else psycopg.Connection
+        client: Any = kind(waiting.connect(self._parameters, self._connect_timeout))
+        try:
+            if self._context is not None:
+                client._adapters = AdaptersMap(self._context.adapters)
+            for name, value in self._modes.items():
+                setattr(client, name, value)
+            if self._configure is not None:
+                self._configure(client)
+                self.commit(client, False)
+            client._greenpool_modes = _read_modes(client)
+        except BaseException:
+            self.close(client)
+            raise
+        return client
+
+    def check(self, client: Any) -> bool:
+        return _outside_transaction(client, lambda _: client.execute("", prepare=False))
+
+    def commit(self, client: Any, interrupted: bool) -> None:
+        status = client.pgconn.transaction_status
+        if status == IDLE:
+            return
+        if status == INTRANS:
+            client.commit()
+        elif status == INERROR:
+            # The server would answer a COMMIT by rolling back, with no error.
+            raise errors.InFailedSqlTransaction("nothing was committed, because a statement in the block had failed")
+        elif status == ACTIVE:
+            raise psycopg.OperationalError("cannot commit: a statement was interrupted, or its rows are still unread")
+        elif client.broken:
+            raise psycopg.OperationalError("cannot commit: the connection is lost")
+
+    def rollback(self, client: Any, interrupted: bool) -> bool:
+        pgconn = client.pgconn
+        # A suspended generator, such as `notifies()`, may still have the lock.
+        if pgconn.pipeline_status or client.lock.locked():
+            return False
+        if pgconn.transaction_status in (INTRANS, INERROR):
+            client.rollback()
+        return bool(pgconn.transaction_status == IDLE)
+
+    def reset(self, client: Any, interrupted: bool) -> bool:
+        if not self.rollback(client, interrupted):
+            return False
+        if _read_modes(client) != client._greenpool_modes:
+            for name, value in zip(_MODES, client._greenpool_modes, strict=True):
+                setattr(client, name, value)
+        return self._reset is None or _outside_transaction(client, self._reset)
+
+    def close(self, client: Any) -> None:
+        try:
+            # The server notices a closed socket only once the statement has ended, and holds its locks until then.
+            if client.pgconn.transaction_status == ACTIVE and psycopg.capabilities.has_cancel_safe():
+                waiting.cancel(client.pgconn, CANCEL_TIMEOUT)
+        finally:
+            client.close()
+
+
+def _outside_transaction(client: Any, work: Hook) -> bool:
+    usual, client.autocommit = client.autocommit, True
+    work(client)
+    client.autocommit = usual  # it raises if `work` left a transaction open
+    return True

@@ -1,0 +1,140 @@
+"""A `redis.Redis`, and the `connection_pool` through which it borrows from a lane."""
+
+from __future__ import annotations
+
+import contextlib
+from functools import partial
+from time import monotonic
+from typing import Any
+
+import redis
+from greenlet import getcurrent
+
+from greenpool.drivers.redis.connection import STREAMING, Tracked
+from greenpool.holders import current_holder
+from greenpool.lane import Asleep
+from greenpool.native import LOCK
+from greenpool.pool import Pool
+
+# They only act on later commands, which would go out on other connections and quietly do the wrong thing.
+_NEED_A_LEASE = ("SELECT", "MULTI", "WATCH")
+
+
+class ConnectionPool(redis.ConnectionPool):
+    """redis-py's pool with its accounting replaced."""
+
+    def __init__(self, pool: Pool[Any], kind: type, keywords: dict[str, Any]) -> None:
+        self._pool = pool
+        # Told of a real connection class, redis-py would sign up for maintenance notices that need its own lists.
+        super().__init__(connection_class=object, **keywords)
+        keywords.update(self.connection_kwargs)
+        self.connection_class, self.connection_kwargs = kind, keywords
+
+    @property
+    def max_connections(self) -> int:
+        return int(min(self._pool._settings.max_size, 2**31))
+
+    @max_connections.setter
+    def max_connections(self, _: int) -> None:
+        """redis-py's constructor sets it, but it follows `max_size`."""
+
+    def get_connection(self, *_: Any, **__: Any) -> Any:
+        try:
+            holder = getcurrent()._greenpool_holder  # type: ignore[attr-defined]
+            branch: Any = self._pool._branches[holder.home]
+        except (AttributeError, KeyError):
+            branch = None
+        first_dead = 0.0
+        while True:
+            if branch is None:
+                holder = current_holder()
+                branch = self._pool._branch(holder)
+            lane = branch.sockets
+            # A drain lets leases finish.
+            if branch.closing and not branch.asleep and branch.lane not in holder.claims:
+                raise lane.closed_error()
+            try:
+                borrowing = branch.borrow(lane, holder, None)
+            except Asleep:
+                branch = None
+                continue
+            connection: Tracked = borrowing.client
+            # An idle socket has something to read only when the server has closed it.
+            # Only old ones are passed over, or a server that closes every new one would keep the caller here.
+            if connection.poller.poll(0) and not connection.residue:
+                first_dead = first_dead or monotonic()
+                if borrowing.slot is not None and borrowing.slot.born < first_dead:
+                    borrowing.finish(broken=True)
+                    continue
+            connection.borrowing = borrowing
+            return connection
+
+    def release(self, connection: Any) -> None:
+        borrowing, connection.borrowing = connection.borrowing, None
+        if borrowing is None:
+            return
+        unfit = connection.owed != 0 or connection.dropped
+        useless = connection.changed = False
+        if connection.residue:
+            if borrowing.is_lease and not connection.residue & STREAMING:
+                if borrowing.slot is not None:
+                    borrowing.slot.expires = 0  # it serves this lease, and nobody after it
+            else:
+                useless = not (unfit or borrowing.pinned) and connection.last_change in _NEED_A_LEASE
+                unfit = True
+        if LOCK._is_owned():  # type: ignore[attr-defined]
+            # The collector is finalizing a pipeline, in the middle of some other accounting.
+            borrowing.lane.home.later(partial(borrowing.finish, unfit))
+            return
+        borrowing.finish(unfit)
+        if useless:
+            raise redis.RedisError(
+                f"{connection.last_change} would not apply to the next command, which borrows another connection. "
+                "Use pool.lease(), client.pipeline(), or a URL that names the database."
+            )
+
+    def disconnect(self, inuse_connections: bool = True) -> None:
+        """Others may share the pool, so connections in use are closed only as they come back."""
+        self._pool.clear()
+
+    def close(self) -> None:
+        self.disconnect()
+
+    def reset(self) -> None:
+        """greenpool sees to forks by itself."""
+
+    def set_retry(self, retry: Any) -> None:
+        self.connection_kwargs["retry"] = retry
+        self._pool.clear()
+
+    def get_connection_count(self) -> list[tuple[int, dict[str, str]]]:
+        stats, name = self._pool.stats(), {"db.client.connection.pool.name": self._pool.name}
+        counts = {"idle": stats.idle, "used": stats.in_use}
+        return [(count, name | {"db.client.connection.state": state}) for state, count in counts.items()]
+
+    def __del__(self) -> None:
+        """There is nothing to account for: a pool cleans up after itself."""
+
+    def __repr__(self) -> str:
+        return f"<ConnectionPool of {self._pool.name}>"
+
+
+class Redis(redis.Redis):
+    """A `redis.Redis` whose connections greenpool counts."""
+
+    _greenpool_pool: Pool[Any] | None = None
+
+    def client(self) -> Any:
+        single = super().client()  # type: ignore[no-untyped-call]
+        single.connection.borrowing.pin()  # it has that connection until it is closed, whoever made it
+        return single
+
+    def close(self) -> None:
+        """Close a client made with `persistent=False`. Others may be using a persistent one, so it stays open."""
+        super().close()
+        if self._greenpool_pool is not None:
+            self._greenpool_pool._let_go()
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):
+            super().close()

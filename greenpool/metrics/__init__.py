@@ -1,0 +1,1 @@
+"""Exports the pools' statistics and events: `prometheus` and `opentelemetry`."""

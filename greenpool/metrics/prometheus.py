@@ -1,0 +1,135 @@
+"""Exports every pool through `prometheus_client`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from time import monotonic
+from typing import Any
+
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, Metric
+
+from greenpool.events import Event, add_listener, remove_listener
+from greenpool.home import Home, current_home
+from greenpool.metrics.series import BUCKETS, MAX_NAMES, Series
+from greenpool.native import LOCK
+
+REFRESH = 1.0
+
+_installed: dict[CollectorRegistry, _Collector] = {}
+
+
+def install(registry: CollectorRegistry = REGISTRY, *, max_names: int | str | None = MAX_NAMES) -> None:
+    """Export every pool, present and future. Harmless a second time.
+
+    The first `max_names` names, without their suffixes, are labels; later ones are summed under "other".
+    """
+    if registry not in _installed:
+        collector = _Collector(Series(max_names))
+        registry.register(collector)
+        _installed[registry] = collector
+        add_listener(collector.record)
+
+
+def uninstall(registry: CollectorRegistry = REGISTRY) -> None:
+    """Stop exporting. Harmless if `install` was not called."""
+    collector = _installed.pop(registry, None)
+    if collector is not None:
+        remove_listener(collector.record)
+        registry.unregister(collector)
+
+
+class _Collector:
+    def __init__(self, series: Series) -> None:
+        self._series = series
+        self._metrics: list[Any] = []
+        self._connections = self._gauge("connections", "Open connections.", "state")
+        self._waiting = self._gauge("waiting", "Callers that wait for a connection.")
+        self._max_size = self._gauge("max_size", "The sum of max_size over pools that are awake and have one.")
+        self._closed = self._add(Counter, "closed", "Connections closed.", "reason")
+        self._timeouts = self._add(Counter, "timeouts", "Waits that ended in PoolTimeout.")
+        self._histograms = {
+            "checkout": self._add(Histogram, "wait_seconds", "Time to get a connection.", buckets=BUCKETS),
+            "release": self._add(Histogram, "use_seconds", "Time for which one was held.", buckets=BUCKETS),
+            "connect": self._add(Histogram, "connect_seconds", "Time to open one.", buckets=BUCKETS),
+        }
+        self._children: dict[tuple[str, str], Any] = {}  # `labels()` costs more than `observe()`
+        self._refresher = _Refresher(self) if "PROMETHEUS_MULTIPROC_DIR" in os.environ else None
+
+    def _add(self, kind: Any, name: str, description: str, *labels: str, **options: Any) -> Any:
+        self._metrics.append(kind(f"greenpool_{name}", description, ("pool", *labels), registry=None, **options))
+        return self._metrics[-1]
+
+    def _gauge(self, name: str, description: str, *labels: str) -> Any:
+        return self._add(Gauge, name, description, *labels, multiprocess_mode="livesum")
+
+    def record(self, event: Event) -> None:
+        label, kind = self._series.label(event.name), event.kind
+        if kind == "close":
+            self._closed.labels(label, event.reason).inc()
+        elif kind == "timeout":
+            self._timeouts.labels(label).inc()
+        else:
+            child = self._children.get((kind, label))
+            if child is None:
+                child = self._children[kind, label] = self._histograms[kind].labels(label)
+            child.observe(event.seconds)
+        if self._refresher is not None:
+            self._refresher.stir()
+
+    def refresh(self) -> bool:
+        """Set the gauges. Returns whether any pool is in use."""
+        busy = False
+        for label, total in self._series.read().items():
+            self._connections.labels(label, "idle").set(total["idle"])
+            self._connections.labels(label, "used").set(total["used"])
+            self._waiting.labels(label).set(total["waiting"])
+            self._max_size.labels(label).set(total["max_size"])
+            self._timeouts.labels(label)  # a series that starts at 1 hides its first timeout from rate()
+            busy = busy or bool(total["used"] or total["waiting"])
+        return busy
+
+    def describe(self) -> Iterator[Metric]:
+        for metric in self._metrics:
+            yield from metric.describe()
+
+    def collect(self) -> Iterator[Metric]:
+        self.refresh()
+        for metric in self._metrics:
+            yield from metric.collect()
+
+
+class _Refresher:
+    """In multiprocess mode a scrape reads files and asks no worker, so each writes its gauges while it is in use."""
+
+    def __init__(self, collector: _Collector) -> None:
+        self._collector = collector
+        self._home: Home | None = None
+        self._due = 0.0
+        self._stirred = False
+
+    def stir(self) -> None:
+        self._stirred = True
+        if self._home is None or self._home.left:
+            home = current_home()
+            with LOCK:
+                home.watch(self)
+                self._home = home
+
+    def tick(self, now: float) -> bool:
+        home = self._home
+        if home is None or not self._stirred:
+            self._home = None
+            return False
+        # With no pool left the janitor is about to stop, and the last values cannot wait.
+        if now >= self._due or not home.residents:
+            self._due, self._stirred = now + REFRESH, False
+            home.spawn(self._refresh)
+        return True
+
+    def _refresh(self) -> None:
+        started = monotonic()
+        if self._collector.refresh():
+            self.stir()
+        # With very many keys, reading them all must stay a small part of the worker's time.
+        self._due = max(self._due, started + 50 * (monotonic() - started))

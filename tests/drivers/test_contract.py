@@ -1,0 +1,149 @@
+"""The one contract, on every driver."""
+
+import contextlib
+import uuid
+
+import pytest
+from zope.interface import implementer
+
+import greenpool
+from greenpool.interfaces import IDriver
+from greenpool.testing import DriverContract
+from tests.drivers.support import LineClient, Relay, pg8000_pool, run, terminate
+from tests.support import green, run_program
+from tools.servers import HOST
+
+
+def fresh():
+    return uuid.uuid4().hex
+
+
+class OnRedis(DriverContract):
+    @pytest.fixture(autouse=True)
+    def _server(self, redis_server, redis_admin):
+        self.server, self.admin = redis_server, redis_admin
+
+    def drop(self, identities):
+        for identity in identities:
+            assert self.admin.client_kill_filter(_id=identity) == 1
+
+
+class TestRedis(OnRedis):
+    def make_pool(self, **settings):
+        return greenpool.get_pool(self.server.url, suffix=fresh(), **settings)
+
+    def echo(self, client, text, delay):
+        if not delay:
+            return client.echo(text).decode()
+        return client.pipeline(transaction=False).blpop("nothing", delay).echo(text).execute()[1].decode()
+
+    def identify(self, client):
+        return client.client_id()
+
+
+class TestPlainCallable(OnRedis):
+    def make_pool(self, **settings):
+        return greenpool.Pool(lambda: LineClient(self.server.port), check=self.identify, **settings)
+
+    def echo(self, client, text, delay):
+        return client.ask(*([f"BLPOP nothing {delay}"] if delay else []), f"ECHO {text}")
+
+    def identify(self, client):
+        return int(client.ask("CLIENT ID")[1:])
+
+
+class OnPostgres(DriverContract):
+    @pytest.fixture(autouse=True)
+    def _server(self, postgres, postgres_admin):
+        self.server, self.admin = postgres, postgres_admin
+
+    def echo(self, client, text, delay):
+        return run(client, "SELECT %s::text FROM pg_sleep(%s)", text, delay)
+
+    def identify(self, client):
+        return run(client, "SELECT pg_backend_pid()")
+
+    def drop(self, identities):
+        terminate(self.admin, identities)
+
+
+class TestPostgres(OnPostgres):
+    def make_pool(self, **settings):
+        return greenpool.get_pool(self.server.url, suffix=fresh(), **settings)
+
+
+class TestDBAPI(OnPostgres):
+    def make_pool(self, **settings):
+        return pg8000_pool(self.server, suffix=fresh(), **settings)
+
+
+class TestMongo(DriverContract):
+    @pytest.fixture(autouse=True)
+    def _server(self, mongo):
+        self.port = mongo.members[0].port
+
+    def make_pool(self, **settings):
+        return greenpool.get_pool(f"mongodb://{HOST}:{self.port}/?directConnection=true", suffix=fresh(), **settings)
+
+    def echo(self, client, text, delay):
+        if delay:
+            client.admin.command("sleep", millis=int(delay * 1000), lock="none")
+        return client.admin.command("echo", text)["echo"]["echo"]
+
+    def identify(self, client):
+        return client.admin.command("whatsmyuri")["you"]
+
+    def drop(self, identities):
+        for identity in identities:
+            self.relay.cut(identity)
+
+    def test_connections_that_the_server_dropped_are_replaced(self):
+        with contextlib.closing(Relay(self.port)) as self.relay:
+            self.port = self.relay.port
+            super().test_connections_that_the_server_dropped_are_replaced()
+
+
+class TestTheContractItself:
+    """It must fail for a pool that breaks it."""
+
+    def run(self, contract, test):
+        contract.setup_method()
+        try:
+            getattr(contract, test)()
+        finally:
+            contract.teardown_method()
+
+    @green
+    @pytest.mark.parametrize(
+        "test",
+        [
+            "test_a_swallowed_interruption_crosses_no_reply",
+            "test_a_storm_of_waiters_loses_no_slot_and_crosses_no_reply",
+        ],
+    )
+    def test_a_driver_that_ignores_interruptions_fails(self, redis_server, test):
+        @implementer(IDriver)
+        class Careless:
+            def connect(self):
+                return LineClient(redis_server.port)
+
+            def check(self, client):
+                return True
+
+            def reset(self, client, interrupted):
+                return True
+
+            def close(self, client):
+                client.close()
+
+        contract = TestPlainCallable()
+        contract.make_pool = lambda **settings: greenpool.Pool(Careless(), **settings)
+        contract.storm_seconds = 15  # it ends at the first fault
+        with pytest.raises(AssertionError, match=r"the reply|answered with"):
+            self.run(contract, test)
+
+    def test_it_needs_no_pytest_and_no_driver(self):
+        run_program("""
+            import sys, greenpool.testing
+            assert not {"pytest", "pymongo", "redis", "psycopg"} & set(sys.modules)
+        """)
