@@ -11,6 +11,7 @@ from pathlib import Path
 from tools.servers import Server, is_listening
 
 ROOT = Path(__file__).resolve().parent.parent
+_AS_ROOT = "ignore:You're running the worker with superuser privileges"
 
 
 class Program(Server):
@@ -89,11 +90,18 @@ class Gunicorn(Program):
         ]
 
 
+class GreenServer(Program):
+    """`GreenServer("gevent", "module:app")` is `gevent.pywsgi`, and with "eventlet" it is `eventlet.wsgi`."""
+
+    def command(self) -> list[str]:
+        return [sys.executable, "-m", "tools.serve"]
+
+
 class CeleryWorker(Program):
     """`CeleryWorker("module", "--pool", "gevent")`. `name` is its node's name."""
 
     def __init__(self, app: str, *arguments: str, env: Mapping[str, object] | None = None) -> None:
-        super().__init__(*arguments, env={"C_FORCE_ROOT": 1, **(env or {})})
+        super().__init__(*arguments, env={"PYTHONWARNINGS": _AS_ROOT, **(env or {})})
         self.app = app
         self.name = f"worker{self.port}@localhost"
 

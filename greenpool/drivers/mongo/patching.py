@@ -1,15 +1,19 @@
-"""Refuses the orders of importing and patching under which PyMongo would hang or recurse."""
+"""Mends or refuses the orders of importing and patching under which PyMongo would hang or recurse."""
 
+import _thread
+import select
 import socket
 import ssl
+import time
 from collections.abc import Mapping
 from typing import Any
 
-from pymongo import ssl_context
+from pymongo import socket_checker, ssl_context
 
 from greenpool.errors import PatchError
 
 CURE = "Patch before anything imports pymongo or names greenpool.MongoClient"
+PATCH_ALL = "Call gevent.monkey.patch_all() or eventlet.monkey_patch() first, with no arguments."
 
 
 def check_tls(keywords: Mapping[str, Any], is_srv: bool) -> None:
@@ -22,8 +26,19 @@ def check_tls(keywords: Mapping[str, Any], is_srv: bool) -> None:
 
 
 def check_sockets(runtime_name: str) -> None:
+    green_threads = _thread.get_ident.__module__ != "_thread"
+    if runtime_name == "threads" and green_threads:
+        raise PatchError(
+            "threads are patched, but the runtime is threads, because sockets are not patched or configure() "
+            f"chose it. PyMongo's monitors would never run. {PATCH_ALL}"
+        )
     if runtime_name != "threads" and socket.socket.__module__ == "socket":
         raise PatchError(
-            f"the runtime is {runtime_name}, but sockets are not patched, so PyMongo would block the hub. "
-            "Call gevent.monkey.patch_all() or eventlet.monkey_patch() first."
+            f"the runtime is {runtime_name}, but sockets are not patched, so PyMongo would block the hub. {PATCH_ALL}"
         )
+    if green_threads and time.sleep.__module__ == "time":
+        raise PatchError(
+            f"threads are patched, but time.sleep is not, so PyMongo's monitors would block the hub. {PATCH_ALL}"
+        )
+    # PyMongo looks for poll once, when it is imported. eventlet may have removed it since.
+    socket_checker._HAVE_POLL = hasattr(select, "poll")

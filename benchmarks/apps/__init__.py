@@ -1,0 +1,1 @@
+"""Applications that the benchmarks run in real servers and workers."""

@@ -1,0 +1,5 @@
+"""A gunicorn configuration file."""
+
+from gevent import monkey
+
+monkey.patch_all()

@@ -1,0 +1,55 @@
+"""The table of orders in docs/patching.md, row by row."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import trustme
+
+from tests.support import ROOT
+from tools.servers import Mongod
+
+WORKS = "works"
+TOO_LATE = "PatchError: PyMongo was imported before the process was patched.*Patch before anything imports pymongo"
+PATCH_ALL = r"PatchError: .*Call gevent.monkey.patch_all\(\) or eventlet.monkey_patch\(\) first"
+
+ORDERS = [
+    ("patch, make", WORKS, WORKS),
+    ("import greenpool, patch, make", WORKS, WORKS),
+    ("import pymongo, patch, make", WORKS, TOO_LATE),
+    ("make, patch", WORKS, TOO_LATE),
+    ("make, use, patch", WORKS, TOO_LATE),
+    ("skip thread, make", WORKS, WORKS),
+    ("skip select, make", WORKS, WORKS),
+    ("skip time, make", PATCH_ALL, None),
+    ("skip socket, make", PATCH_ALL, None),
+    ("make", PATCH_ALL, None),
+]
+CASES = [(steps, False, plain) for steps, plain, _ in ORDERS] + [(steps, True, tls) for steps, _, tls in ORDERS if tls]
+
+
+@pytest.fixture(scope="module")
+def urls(tmp_path_factory):
+    """One server, without TLS and with it."""
+    folder, authority = tmp_path_factory.mktemp("tls"), trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+    files = ("--tlsCAFile", str(folder / "ca.pem"), "--tlsCertificateKeyFile", str(folder / "server.pem"))
+    with Mongod("--tlsMode", "allowTLS", "--tlsAllowConnectionsWithoutCertificates", *files) as server:
+        yield {False: server.url, True: f"{server.url}/?tls=true&tlsCAFile={folder / 'ca.pem'}"}
+
+
+def outcome(runtime, url, steps):
+    command = [sys.executable, "-m", "tests.programs.apps.orders", runtime, url, *steps.split(", ")]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60, check=True).stdout
+
+
+@pytest.mark.parametrize("runtime", ["gevent", "eventlet"])
+@pytest.mark.parametrize(("steps", "tls", "expected"), CASES, ids=[f"{steps}, tls={tls}" for steps, tls, _ in CASES])
+def test_each_order_works_or_names_the_cure(urls, runtime, steps, tls, expected):
+    assert re.match(expected, outcome(runtime, urls[tls], steps))
+
+
+def test_patching_with_both_is_refused(urls):
+    assert "patch with only one of them" in outcome("gevent", urls[False], "patch eventlet, patch gevent, make")
