@@ -1,0 +1,71 @@
+"""What is known about the collections whose reads were merged lately."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from pymongo.errors import OperationFailure
+
+from greenpool.drivers.mongo.batch.merging import LARGEST_CALL, LENIENT
+from greenpool.native import LOCK
+
+FRESH_FOR = 10.0
+MOST_COLLECTIONS = 10_000
+
+
+@dataclass(slots=True)
+class Facts:
+    is_plain: bool  # not a view or a time series, and with no collation
+    learned: float
+    document_size: int = 0  # the mean in the last reply
+
+    def is_fresh(self) -> bool:
+        return monotonic() - self.learned < FRESH_FOR
+
+
+_known: OrderedDict[tuple[str, str], Facts] = OrderedDict()
+
+
+def _name(collection: Any) -> tuple[str, str]:
+    return collection.database.client._greenpool_pool.key, collection.full_name
+
+
+def recall(collection: Any) -> Facts | None:
+    """Old facts still serve if they let reads merge, because every reply is checked. Others deserve a new look."""
+    facts = _known.get(_name(collection))
+    if facts is None or (facts.is_plain and facts.document_size <= LARGEST_CALL // 2) or facts.is_fresh():
+        return facts
+    return None
+
+
+def note(collection: Any, is_plain: bool) -> None:
+    name = _name(collection)
+    with LOCK:
+        earlier = _known.pop(name, None)
+        _known[name] = Facts(is_plain, monotonic(), min(earlier.document_size, LARGEST_CALL // 2) if earlier else 0)
+        if len(_known) > MOST_COLLECTIONS:
+            _known.popitem(last=False)
+
+
+def forget(collection: Any) -> None:
+    with LOCK:
+        _known.pop(_name(collection), None)
+
+
+def look_up(collection: Any) -> None:
+    """Ask a server that the reads could go to: `list_collections()` would insist on the primary."""
+    try:
+        reply = collection.database.command(
+            "listCollections",
+            filter={"name": collection.name},
+            read_preference=collection.read_preference,
+            codec_options=LENIENT,
+        )
+    except OperationFailure as error:
+        if error.timeout:
+            raise
+        note(collection, is_plain=False)  # this user may not ask
+    else:
+        found = reply["cursor"]["firstBatch"]
+        note(collection, all(each["type"] == "collection" and "collation" not in each["options"] for each in found))
