@@ -17,7 +17,7 @@ setup(
     extras_require={
         "celery": ["celery>=5.5"],
         "eventlet": ["eventlet>=0.40"],
-        "opentelemetry": ["opentelemetry-api>=1.27"],
+        "opentelemetry": ["opentelemetry-api>=1.30"],
         "postgresql": ["psycopg>=3.2"],
         "prometheus": ["prometheus-client>=0.20"],
         "redis": ["redis>=5.2"],
@@ -34,6 +34,7 @@ setup(
             "hypothesis",
             "mongoengine",
             "opentelemetry-sdk",
+            "pg8000",
             "prometheus-client",
             "psutil",
             "psycopg[binary]",

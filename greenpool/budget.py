@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from greenpool.home import SWEEP
 from greenpool.native import LOCK
 from greenpool.settings import UNLIMITED
-from greenpool.slots import CLOSING, IDLE, Reason, Slot
+from greenpool.slots import IDLE, Reason, Slot
 
 if TYPE_CHECKING:
     from greenpool.lane import Lane
@@ -62,7 +62,7 @@ class Budget:
         return False
 
     def _enqueue(self, lane: Lane) -> None:
-        if _staying(lane):
+        if lane.staying():
             self._short[lane] = None
         else:
             self._starved[lane] = None
@@ -121,8 +121,8 @@ class Budget:
         lane, needy = slot.lane, self._next(now)
         if needy is not None and needy is not lane and self._shortfall() > 0 and now - slot.born >= RUN:
             # Between two busy lanes a place moves only towards an even share.
-            have = _staying(needy)
-            if slot.uses and (not have or have + 1 < _staying(lane)):
+            have = needy.staying()
+            if slot.uses and (not have or have + 1 < lane.staying()):
                 return True
         if not lane.waiters:
             # Its holder may be back at once. If it still idles in the hub's next turn, it goes.
@@ -152,10 +152,6 @@ class Budget:
         if now >= self._trim_due:
             self._trim_due = now + SWEEP
             self.trim_idle()
-
-
-def _staying(lane: Lane) -> int:
-    return sum(slot.state is not CLOSING for slot in lane.slots)
 
 
 def _retire(slot: Slot) -> None:

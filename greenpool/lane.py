@@ -69,6 +69,7 @@ class Lane:
         self.returning: dict[Slot, None] = {}  # being checked or reset
         self.budgeted = source.budgeted and not source.permits
         self.closed = False
+        self.shrinking = False  # a resize has left more slots than `max_size`
         self.paused = False  # the server is known to be down, so `min_size` is not kept up
         self.retry_at = 0.0  # no connect that can wait starts before this
         self.failures = 0
@@ -226,7 +227,7 @@ class Lane:
 
     def place(self, slot: Slot, now: float) -> None:
         """Send a loose slot to the oldest waiter, to the idle list, or to be closed."""
-        if now >= slot.expires or slot.uses >= self.max_uses:
+        if now >= slot.expires or slot.uses >= self.max_uses or (self.shrinking and self._has_surplus()):
             self.retire(slot, Reason.STALE)
         elif budget.pressed and self.budgeted and budget.wants(slot, now):
             self.retire(slot, Reason.IDLE)
@@ -363,9 +364,16 @@ class Lane:
 
     def resize(self, settings: Settings) -> None:
         self.apply(settings)
-        staying = [*self.idle, *(slot for slot in self.slots if slot.expires and slot.state is not IDLE)]
-        self.clear(set(staying[: int(max(len(staying) - settings.max_size, 0))]).__contains__)
+        while self._has_surplus() and self.idle:
+            self.retire(self.take_idle(0), Reason.STALE)
         self.supply(monotonic())
+
+    def _has_surplus(self) -> bool:
+        self.shrinking = self.staying() > self.settings.max_size
+        return self.shrinking
+
+    def staying(self) -> int:
+        return sum(slot.state is not CLOSING for slot in self.slots)
 
     def close(self) -> None:
         self.closed = True

@@ -83,7 +83,7 @@ def _wake_late_waiters(lane: Lane, now: float) -> None:
 def retire_idle(lane: Lane, now: float) -> float:
     """Close idle connections that are too old or have idled too long. Returns when to look again."""
     settings, due = lane.settings, UNLIMITED
-    spare = sum(slot.state is not CLOSING for slot in lane.slots) - settings.min_size
+    spare = lane.staying() - settings.min_size
     index = 0
     while index < len(lane.idle):
         slot = lane.idle[index]

@@ -29,8 +29,7 @@ class Storm:
         self.foreign: Counter[str] = Counter()  # errors that were not the caller's own timeout
         self.database = self.client.get_default_database()
         self.view = self.admin[self.database.name]
-        self.view.numbers.drop()
-        self.view.pairs.drop()
+        self.admin.drop_database(self.view.name)
         self.view.numbers.insert_many({"_id": number} for number in range(1000))
         self.view.create_collection("pairs")
         self.client.admin.command("ping")
@@ -66,6 +65,15 @@ class Storm:
             self.counts["crossed"] += self.database.numbers.find_one({"_id": number}) != {"_id": number}
 
         self._rage(greenlets, seconds, 0.4, query)
+
+    def inserts(self, seconds: float, greenlets: int = 500) -> None:
+        acknowledged = []
+
+        def insert() -> None:
+            acknowledged.append(self.database.notes.insert_one({"_id": self.random.getrandbits(62)}).inserted_id)
+
+        self._rage(greenlets, seconds, 0.4, insert)
+        self.counts["lost writes"] += len(set(acknowledged) - {each["_id"] for each in self.view.notes.find()})
 
     def transactions(self, seconds: float, greenlets: int = 300) -> None:
         def write_pair() -> None:

@@ -26,6 +26,12 @@ def test_nested_timeouts_around_queries_lose_no_slot_and_cross_no_reply(storm):
     assert_unharmed(storm)
 
 
+def test_nested_timeouts_around_inserts_lose_no_acknowledged_write(storm):
+    storm.inserts(seconds=1)
+    assert storm.counts["lost writes"] == 0
+    assert_unharmed(storm)
+
+
 def test_nested_timeouts_around_transactions_leave_none_open_or_half_done(storm, admin):
     storm.transactions(seconds=3)
     eventually(lambda: open_transactions(admin) == 0, timeout=10)

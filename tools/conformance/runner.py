@@ -29,7 +29,7 @@ def confine_to_own_server():
     socket.getaddrinfo = socket.gethostbyname = getaddrinfo
 
 
-class Client(greenpool.MongoClient):
+class MongoClient(greenpool.MongoClient):
     """The tests count on clients that share nothing, and that `close()` closes."""
 
     def __new__(cls, *args, **options):
@@ -39,7 +39,7 @@ class Client(greenpool.MongoClient):
         super().__init__(*args, persistent=False, batch=CLIENT == "batching", **options)
 
 
-class BarePool(Client):
+class BarePool(MongoClient):
     """The pool specification's tests drive one server's pool by hand, through PyMongo's private names."""
 
     def __init__(self, *args, _monitor_class, **options):
@@ -58,6 +58,6 @@ class BarePool(Client):
 
 confine_to_own_server()
 if CLIENT != "pymongo":
-    pymongo.MongoClient = pymongo.mongo_client.MongoClient = pymongo.synchronous.mongo_client.MongoClient = Client
+    pymongo.MongoClient = pymongo.mongo_client.MongoClient = pymongo.synchronous.mongo_client.MongoClient = MongoClient
 options = ["-c", os.devnull, "--rootdir", ".", "-p", "no:cacheprovider", "--timeout", "120", "-W", "ignore"]
 sys.exit(pytest.main([*options, "--tb=short", *sys.argv[2:]]))

@@ -45,7 +45,8 @@ NAMES = {
     "pymongo.synchronous.topology": "Topology._closed Topology._condition Topology._description "
     "Topology._ensure_opened Topology._lock Topology._max_cluster_time Topology._opened "
     "Topology._receive_cluster_time_no_lock Topology._request_check_all Topology._servers "
-    "Topology._session_pool Topology._settings Topology._srv_monitor Topology._update_servers",
+    "Topology._session_pool Topology._settings Topology._srv_monitor Topology._update_servers "
+    "_ErrorContext",
     "pymongo.uri_parser_shared": "_validate_uri split_hosts split_options",
 }
 OPTIONAL = "_SESSION _ssl_session_cache"  # not in every release, and read only where they are

@@ -15,6 +15,7 @@ from pymongo.errors import OperationFailure, PyMongoError
 from pymongo.helpers_shared import _NOT_PRIMARY_CODES
 from pymongo.monitoring import ConnectionClosedReason
 from pymongo.synchronous.pool import Pool as PyMongoPool
+from pymongo.synchronous.topology import _ErrorContext  # type: ignore[attr-defined]
 
 from greenpool import forking, native
 from greenpool.drivers.mongo import seam
@@ -169,10 +170,14 @@ class ServerPool(PyMongoPool):
     def _connect(self) -> Any:
         if (too_soon := self._refused_at + AFTER_REFUSAL - monotonic()) > 0:
             self.branch.home.pause(too_soon)
+        generation = self.gen.get_overall()
         try:
             connection = self.open_connection()
-        except OperationFailure as error:
-            if error.code in _NOT_PRIMARY_CODES:
+        except PyMongoError as error:
+            if not isinstance(error, OperationFailure) or error.code in _NOT_PRIMARY_CODES:
+                # A waiter that is given the error tells the topology itself.
+                if not self.lane.waiters and self.branch.view is not None:
+                    self.branch.view.handle_error(self.address, _ErrorContext(error, 0, generation, False, None))
                 raise
             self._refused_at = monotonic()
             # A callable's password may be about to change, and until then the open connections serve.

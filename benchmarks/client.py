@@ -1,0 +1,92 @@
+"""`greenpool.MongoClient` beside one shared `pymongo.MongoClient`, with no batching."""
+
+from gevent import monkey
+
+monkey.patch_all()
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import gevent
+import pymongo
+
+import greenpool
+from benchmarks.harness import QUICK, Table, in_turn, percentile
+from tools.servers import Mongod
+
+SCALE = 20 if QUICK else 1
+
+
+def cpu_for_each(operation: Callable[[], object], greenlets: int, total: int) -> float:
+    count = max(total // SCALE // greenlets, 1)
+    started = time.process_time()
+    loops = [gevent.spawn(lambda: [operation() and None for _ in range(count)]) for _ in range(greenlets)]
+    gevent.joinall(loops, raise_error=True)
+    return (time.process_time() - started) / (count * greenlets) * 1e6
+
+
+def p99(operation: Callable[[], object], yields: bool) -> float:
+    until, waits = time.perf_counter() + 2 / SCALE, []
+
+    def loop() -> None:
+        while (started := time.perf_counter()) < until:
+            operation()
+            waits.append(time.perf_counter() - started)
+            if yields:
+                gevent.sleep(0)
+
+    gevent.joinall([gevent.spawn(loop) for _ in range(200)], raise_error=True)
+    return percentile(waits, 0.99) * 1000
+
+
+def making(make: Callable[[], pymongo.MongoClient], count: int) -> float:
+    started = time.perf_counter()
+    made = [make() for _ in range(count)]
+    took = time.perf_counter() - started
+    gevent.joinall([gevent.spawn(client.close) for client in {id(each): each for each in made}.values()])
+    return took / count * 1e6
+
+
+def main() -> None:
+    with Mongod() as server, Table("client", "The client") as table:
+        url = f"{server.url}/?maxPoolSize=10"
+        ours, theirs = greenpool.MongoClient(url), pymongo.MongoClient(url)
+        theirs.shop.things.insert_many([{"_id": size, "text": "x" * size} for size in (100, 100_000)])
+
+        def compare(work: str, unit: str, measure: Callable[[pymongo.collection.Collection], float], rounds=11) -> None:
+            runs = {"ours": partial(measure, ours.shop.things), "theirs": partial(measure, theirs.shop.things)}
+            table.add(work, unit, *in_turn(runs, rounds).values())
+
+        for size, label in ((100, "100 B"), (100_000, "100 KB")):
+            for greenlets in (1, 200):
+                compare(
+                    f"`find_one`, {label}, {greenlets} greenlet{'s' * (greenlets > 1)}: client CPU for each",
+                    "µs",
+                    lambda things, size=size, count=greenlets: cpu_for_each(
+                        partial(things.find_one, size), count, 3000
+                    ),
+                )
+        compare(
+            "`insert_one`, 200 greenlets: client CPU for each",
+            "µs",
+            lambda things: cpu_for_each(lambda: things.notes.insert_one({}), 200, 3000),
+        )
+        for yields in (False, True):
+            compare(
+                f"p99 of 200 greenlets that loop over 10 sockets for 2 s, {'with a' if yields else 'with no'} yield",
+                "ms",
+                lambda things, yields=yields: p99(partial(things.find_one, 100), yields),
+                rounds=3,
+            )
+        lookups = {
+            "ours": lambda: making(lambda: greenpool.MongoClient(url), 20_000 // SCALE),
+            "theirs": lambda: making(lambda: pymongo.MongoClient(url), 100 // SCALE),
+        }
+        table.add("`MongoClient(url)` for a key that exists", "µs", *in_turn(lookups).values(), "a new PyMongo client")
+        theirs.close()
+        greenpool.close_all()
+
+
+if __name__ == "__main__":
+    main()

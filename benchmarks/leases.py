@@ -1,0 +1,153 @@
+"""The pool's own work, with connections that do nothing."""
+
+from gevent import monkey
+
+monkey.patch_all()
+
+import gc
+import time
+import tracemalloc
+from collections.abc import Callable
+
+import gevent
+import gevent.event
+import gevent.queue
+import redis
+import sqlalchemy.pool
+from dbutils.pooled_db import PooledDB
+
+import greenpool
+from benchmarks.harness import QUICK, Table, in_turn
+from tools import census
+
+SIZE = 10
+SCALE = 100 if QUICK else 1
+Turns = Callable[[int, Callable[[float], object] | None], None]
+
+
+class Idle:
+    """Enough of a DB-API module, a DB-API connection and a Redis connection for each pool to lend it."""
+
+    threadsafety = 1
+    OperationalError = InterfaceError = InternalError = OSError
+
+    def close(self) -> None:
+        pass
+
+    rollback = close
+
+    @classmethod
+    def connect(cls) -> "Idle":
+        return cls()
+
+
+class IdleRedis(redis.Connection):
+    def connect(self, *args: object, **kwargs: object) -> None:
+        pass
+
+    def can_read(self, timeout: float = 0) -> bool:
+        return False
+
+
+def ours(pool: greenpool.Pool) -> Turns:
+    def turns(count, pause):
+        for _ in range(count):
+            with pool.lease():
+                if pause:
+                    pause(0)
+            if pause:
+                pause(0)
+
+    return turns
+
+
+def peer(take: Callable, give_back: Callable) -> Turns:
+    def turns(count, pause):
+        for _ in range(count):
+            connection = take()
+            try:
+                if pause:
+                    pause(0)
+            finally:
+                give_back(connection)
+            if pause:
+                pause(0)
+
+    return turns
+
+
+def contenders() -> dict[str, Turns]:
+    dbutils = PooledDB(Idle, maxconnections=SIZE, blocking=True, reset=False, ping=0)
+    alchemy = sqlalchemy.pool.QueuePool(Idle, pool_size=SIZE, max_overflow=0, reset_on_return=None, timeout=600)
+    blocking = redis.BlockingConnectionPool(SIZE, timeout=600, connection_class=IdleRedis)
+    queue = gevent.queue.LifoQueue(items=[Idle() for _ in range(SIZE)])
+    return {
+        "greenpool": ours(greenpool.Pool(Idle, max_size=SIZE, acquire_timeout=600)),
+        "DBUtils": peer(dbutils.connection, type(dbutils.connection()).close),
+        "SQLAlchemy": peer(alchemy.connect, type(alchemy.connect()).close),
+        "redis-py": peer(blocking.get_connection, blocking.release),
+        "gevent.queue": peer(queue.get, queue.put),
+    }
+
+
+def timed(turns: Turns, greenlets: int, total: int) -> float:
+    count, pause = max(total // SCALE // greenlets, 1), gevent.sleep if greenlets > 1 else None
+    started = time.perf_counter()
+    gevent.joinall([gevent.spawn(turns, count, pause) for _ in range(greenlets)], raise_error=True)
+    return (time.perf_counter() - started) / (count * greenlets) * 1e6
+
+
+def compare(table: Table, work: str, greenlets: int, total: int) -> None:
+    runs = {name: lambda turns=turns: timed(turns, greenlets, total) for name, turns in contenders().items()}
+    figures = in_turn(runs, rounds=7)
+    best = min(("DBUtils", "SQLAlchemy", "redis-py"), key=figures.get)
+    table.add(work, "µs", figures["greenpool"], figures[best], f"{best}, the fastest of three")
+    table.add(work, "µs", figures["greenpool"], figures["gevent.queue"], "a bare gevent.queue")
+
+
+def bytes_for_each(count: int, wait: Callable[[], object]) -> float:
+    gc.collect()
+    tracemalloc.start()
+    waiting = [gevent.spawn(wait) for _ in range(count)]
+    gevent.sleep(0.5)
+    size = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    gevent.killall(waiting)
+    return size / count
+
+
+def measure_memory(table: Table) -> None:
+    pool = greenpool.Pool(Idle, max_size=1)
+    for count in (10_000 // SCALE, 100_000 // SCALE):
+        with pool.lease():
+            extra = bytes_for_each(count, pool.current) - bytes_for_each(count, gevent.get_hub().switch)
+        table.add(f"Memory for each of {count:,} waiters, beyond a parked greenlet", "B", extra)
+    turns = ours(pool)
+    turns(1000, None)
+    before = census.resident_bytes()
+    turns(1_000_000 // SCALE, None)
+    table.add("Growth of memory over a million leases", "KB", max(census.resident_bytes() - before, 0) / 1000)
+
+
+def among_keys(keys: int) -> float:
+    for suffix in range(keys):
+        turns = ours(greenpool.get_pool(Idle, suffix=suffix))
+        turns(1, None)
+    gevent.sleep(1)
+    took = timed(turns, 1, 300_000)
+    greenpool.close_all()
+    return took
+
+
+def main() -> None:
+    with Table("leases", "Leases") as table:
+        compare(table, "Lease and release, nobody waiting", 1, 100_000)
+        compare(table, "The same, 1,000 greenlets over 10, two yields a turn", 1000, 30_000)
+        compare(table, "The same, 10,000 greenlets", 10_000 // SCALE, 50_000)
+        figures = in_turn({"many": lambda: among_keys(10_000 // SCALE), "one": lambda: among_keys(1)}, rounds=3)
+        table.add("A lease among 10,000 keys", "µs", figures["many"], figures["one"], "greenpool with one key")
+        measure_memory(table)
+
+
+if __name__ == "__main__":
+    main()
