@@ -108,7 +108,10 @@ def test_a_holder_may_close_its_connection_itself(connect, table):
 
 
 @green
-def test_an_interrupted_statement_is_cancelled_on_the_server(connect, postgres_admin):
+@pytest.mark.parametrize("old_libpq", [False, True])
+def test_an_interrupted_statement_is_cancelled_on_the_server(connect, postgres_admin, monkeypatch, old_libpq):
+    if old_libpq:
+        monkeypatch.setattr(psycopg.capabilities, "has_cancel_safe", lambda: False)
     pool = connect()
     with barrier(postgres_admin) as stalled:
         task = Task(greenpool.scope(run), pool.client, stalled)

@@ -12,6 +12,8 @@ from tests.drivers.support import TimeLimit, hit_time_limit
 from tests.support import RUNTIME, Holding, Task, eventually, green, run_all, run_program, until_stats
 from tools.servers import HOST, Redis, free_port
 
+RETRYING = {"retry": Retry(NoBackoff(), 3), "retry_on_error": [redis.ConnectionError]}
+
 
 @pytest.fixture
 def connect(redis_server, name):
@@ -180,7 +182,7 @@ def test_a_dropped_subscription_or_pipeline_frees_its_place(connect, name):
 
 
 def test_a_subscriber_reconnects_in_its_place(connect, on_server, redis_admin, name):
-    pool = connect(max_size=1, retry=Retry(NoBackoff(), 2))
+    pool = connect(max_size=1, **RETRYING)
     with pool.client.pubsub() as pubsub:
         pubsub.subscribe(name)
         assert pubsub.get_message(timeout=20)["type"] == "subscribe"
@@ -250,7 +252,7 @@ def test_the_pools_errors_are_redis_pys_too(connect):
 
 
 def test_closing_the_pool_ends_a_blocked_command_without_a_retry(connect, on_server, name):
-    pool = connect(retry=Retry(NoBackoff(), 5))
+    pool = connect(**RETRYING)
     task = Task(pool.client.blpop, name, 0)
     until_blocked(on_server, 1)
     pool.close(timeout=0)
@@ -311,10 +313,11 @@ def test_a_silent_server_is_given_up_at_connect_timeout(silent_port):
 def test_a_forked_child_does_not_retry_its_parents_command(redis_server, name):
     run_program(
         """
-        import os, sys, greenpool, redis.backoff, redis.retry
+        import os, sys, greenpool
+        from tests.drivers.test_redis import RETRYING
         from tests.support import Task, eventually
         url, key = sys.argv[1:]
-        client = greenpool.get_pool(url, retry=redis.retry.Retry(redis.backoff.NoBackoff(), 3)).client
+        client = greenpool.get_pool(url, **RETRYING).client
         task = Task(client.pipeline(transaction=False).incr(key + "count").blpop(key, 0).execute)
         eventually(lambda: client.get(key + "count"))
         if not (child := os.fork()):

@@ -24,7 +24,11 @@ _MODES = (
     *("autocommit", "isolation_level", "read_only", "deferrable"),
     *("row_factory", "cursor_factory", "server_cursor_factory", "prepare_threshold"),
 )
-_read_modes = attrgetter(*_MODES)
+# The same values from behind their properties, which would cost a third of a lease.
+_peek_modes = attrgetter(
+    *("_autocommit", "_isolation_level", "_read_only", "_deferrable"),
+    *("row_factory", "cursor_factory", "server_cursor_factory", "_prepared.prepare_threshold"),
+)
 
 Hook = Callable[[Any], object]
 
@@ -58,7 +62,7 @@ class PostgresDriver:
             if self._configure is not None:
                 self._configure(client)
                 self.commit(client, False)
-            client._greenpool_modes = _read_modes(client)
+            client._greenpool_modes = _peek_modes(client)
         except BaseException:
             self.close(client)
             raise
@@ -86,14 +90,16 @@ class PostgresDriver:
         # A suspended generator, such as `notifies()`, may still have the lock.
         if pgconn.pipeline_status or client.lock.locked():
             return False
-        if pgconn.transaction_status in (INTRANS, INERROR):
-            client.rollback()
+        status = pgconn.transaction_status
+        if status != INTRANS and status != INERROR:
+            return bool(status == IDLE)
+        client.rollback()
         return bool(pgconn.transaction_status == IDLE)
 
     def reset(self, client: Any, interrupted: bool) -> bool:
         if not self.rollback(client, interrupted):
             return False
-        if _read_modes(client) != client._greenpool_modes:
+        if _peek_modes(client) != client._greenpool_modes:
             for name, value in zip(_MODES, client._greenpool_modes, strict=True):
                 setattr(client, name, value)
         return self._reset is None or _outside_transaction(client, self._reset)
@@ -101,7 +107,7 @@ class PostgresDriver:
     def close(self, client: Any) -> None:
         try:
             # The server notices a closed socket only once the statement has ended, and holds its locks until then.
-            if client.pgconn.transaction_status == ACTIVE and psycopg.capabilities.has_cancel_safe():
+            if client.pgconn.transaction_status == ACTIVE:
                 waiting.cancel(client.pgconn, CANCEL_TIMEOUT)
         finally:
             client.close()

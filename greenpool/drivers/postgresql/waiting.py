@@ -6,9 +6,7 @@ the patching came first, which it does not with `gunicorn --preload`.
 
 from __future__ import annotations
 
-import _socket
 import contextlib
-import os
 import selectors
 import threading
 from collections.abc import Callable, Mapping
@@ -19,9 +17,9 @@ import psycopg
 from psycopg import errors, pq
 from psycopg.conninfo import conninfo_attempts, make_conninfo
 
-from greenpool.home import current_home
+from greenpool import native
+from greenpool.drivers.hanging_up import wake_reader
 from greenpool.settings import UNLIMITED
-from greenpool.waiting import poll
 
 _EVENTS = {pq.PollingStatus.READING: selectors.EVENT_READ, pq.PollingStatus.WRITING: selectors.EVENT_WRITE}
 _LEAST_ATTEMPT = 2.0
@@ -79,13 +77,22 @@ def connect(parameters: Mapping[str, str], timeout: float) -> pq.abc.PGconn:
 
 
 def cancel(pgconn: pq.abc.PGconn, timeout: float) -> None:
-    """Ask the server to stop the statement that is running. Needs libpq 17."""
+    """Ask the server to stop the statement that is running."""
+    if not psycopg.capabilities.has_cancel_safe():
+        # Before libpq 17 the request can only block. It needs nothing of the connection, which may close meanwhile.
+        native.thread.start_new_thread(_send_blocking, (pgconn.get_cancel(),))
+        return
     request = pgconn.cancel_conn()
     try:
         request.start()
         _Handshake(request, request.poll).complete(monotonic() + timeout)
     finally:
         request.finish()
+
+
+def _send_blocking(request: pq.abc.PGcancel) -> None:
+    with contextlib.suppress(psycopg.OperationalError):
+        request.cancel()
 
 
 class GreenConnection(psycopg.Connection[Any]):
@@ -124,8 +131,5 @@ class GreenConnection(psycopg.Connection[Any]):
 
     def close(self) -> None:
         if self._parked and not self.closed:
-            # A hub never hears of a descriptor that libpq closes, so the greenlet that waits on it is woken first.
-            with contextlib.closing(_socket.socket(fileno=os.dup(self.fileno()))) as twin, contextlib.suppress(OSError):
-                twin.shutdown(_socket.SHUT_RDWR)
-            poll(current_home(), lambda: not self._parked, monotonic() + 1)
+            wake_reader(self.fileno())
         super().close()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from redis import DataError, ResponseError
 
 from greenpool import forking, native
+from greenpool.drivers.hanging_up import wake_reader
 from greenpool.drivers.redis.errors import RedisPoolClosed
 from greenpool.multiplex import Borrowing
 from greenpool.waiting import INHERITED
@@ -91,7 +92,11 @@ class Tracked:
 
     def retire(self) -> None:
         self.retired = True
-        self.disconnect()
+        try:
+            if self.borrowing is not None and self._sock is not None:
+                wake_reader(self._sock.fileno())
+        finally:
+            self.disconnect()
 
     def _connect(self) -> Any:
         # redis-py reconnects in place, which would repeat a parent's write or open a socket that nobody counts.
