@@ -23,6 +23,12 @@ def nothing_left_behind():
     eventually(lambda: not budget.slots and not traffic._current, timeout=5)
 
 
+@pytest.fixture(autouse=True)
+def merge_pairs(monkeypatch):
+    """So that the cases can be small. Two callers are otherwise left apart, only because that is faster."""
+    monkeypatch.setattr(traffic, "FEWEST_CALLERS", 2)
+
+
 @pytest.fixture
 def seen():
     return Commands()

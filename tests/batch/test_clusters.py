@@ -1,4 +1,4 @@
-"""A failover in the middle of a batch, and a choice of servers."""
+"""A failover in the middle of a batch, a choice of servers, and routers."""
 
 import contextlib
 
@@ -7,10 +7,10 @@ from pymongo import ReadPreference
 from pymongo.errors import AutoReconnect, DuplicateKeyError
 
 import greenpool
-from tests.batch.support import finds, inserts, settle, start, together
+from tests.batch.support import finds, inserts, outcomes_in_turn, outcomes_together, settle, start, together
 from tests.mongo.support import PlainClient
 from tests.support import Holding, Task, eventually, green
-from tools.servers import ReplicaSet
+from tools.servers import ReplicaSet, sharded_cluster
 
 pytestmark = green
 
@@ -71,3 +71,18 @@ def test_a_batch_uses_the_socket_that_it_queued_for(servers, name, seen):
         holding.finish()
         assert [task.result() for task in tasks] == [{"_id": n} for n in range(3)]
         assert finds(seen) == [3] and [event.connection_id for event in seen.named("find")] == queued_at
+
+
+def test_a_sharded_collection(name, seen):
+    with sharded_cluster(routers=1) as (router,), PlainClient(router.url) as plain:
+        router.run("shardCollection", f"{name}.items", key={"region": 1})
+        items = greenpool.MongoClient(router.url, batch=True, event_listeners=[seen])[name].items
+        documents = [{"_id": 1, "region": 1}, {"_id": 1, "region": 1}, {"_id": 2, "region": [1, 2]}, {"_id": "a"}]
+        expected = outcomes_in_turn(plain[name].items.insert_one, documents)
+        plain[name].items.delete_many({})
+        assert outcomes_together(items.insert_one, documents) == expected
+        assert [each[0] for each in expected] == ["returned", "raised", "raised", "returned"]
+        ids = [1, 2, "a"]
+        assert outcomes_together(items.find_one, ids) == outcomes_in_turn(plain[name].items.find_one, ids)
+        assert (inserts(seen), finds(seen)) == ([4], [3])
+        greenpool.get_pool(items.database.client).close()

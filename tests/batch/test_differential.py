@@ -253,6 +253,13 @@ def test_a_document_that_the_server_refuses_fails_only_its_caller(connect, admin
     assert (type(merged[1]), getattr(merged[1], "code", None)) == outcome(admin[name].c.insert_one, documents[1])[1:3]
 
 
+def test_errors_that_overflow_the_reply_leave_the_outcome_unknown(connect, admin, name, seen):
+    admin[name].create_collection("c", validator={"a": {"$in": ["good", "x" * 1_000_000]}})
+    tasks = start(connect()[name].c.insert_one, [{"a": "good"}] + [{"a": "bad"} for _ in range(20)])
+    assert {type(task.join().error) for task in tasks} == {AutoReconnect}
+    assert (inserts(seen), admin[name].c.count_documents({})) == ([21], 1)
+
+
 @pytest.mark.parametrize(
     "how",
     [

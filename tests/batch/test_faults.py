@@ -271,8 +271,8 @@ def test_a_forked_child_repeats_no_write_and_strands_no_caller(mongo, plain, nam
                     seen.events.clear()
                     refused = all(isinstance(task.join().error, Exception) for task in unfinished)
                     silent = not inserts(seen)
-                    together(items.insert_one, [{}, {}])
-                    os._exit(0 if refused and silent and inserts(seen) == [2] else 1)
+                    together(items.insert_one, [{}, {}, {}])
+                    os._exit(0 if refused and silent and inserts(seen) == [3] else 1)
                 assert all(task.result().acknowledged for task in tasks)
                 assert os.waitpid(child, 0)[1] == 0, (callers, turns)
         assert items.count_documents({"parent": True}) == 20

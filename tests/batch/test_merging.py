@@ -48,6 +48,18 @@ def test_a_lone_caller_sends_what_pymongo_sends(items, seen):
     assert insert.command["ordered"] and insert.command["documents"][0] is document
 
 
+def test_two_callers_are_merged_only_if_they_would_queue(narrow, seen, monkeypatch):
+    monkeypatch.undo()
+    narrow.find_one(1)
+    together(narrow.insert_one, [{}, {}])
+    together(narrow.insert_one, [{}, {}, {}])
+    with occupied(narrow):
+        tasks = start(narrow.insert_one, [{}, {}])
+        settle()
+    assert all(task.result().acknowledged for task in tasks)
+    assert inserts(seen) == [None, None, 3, 2]
+
+
 def test_however_the_collection_was_reached(mongo, plain, name, seen):
     class Subclass(greenpool.MongoClient):
         pass

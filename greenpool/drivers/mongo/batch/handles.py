@@ -48,7 +48,7 @@ class Collection(PyMongoCollection[Document]):
             return super().find_one(filter, *args, **kwargs)
         try:
             traffic.callers += 1
-            if (traffic.callers == 1 or traffic.is_gathering) and traffic.stays_quiet():
+            if traffic.stays_quiet():
                 return super().find_one(filter, *args, **kwargs)
             return reads.find_one(traffic, self, wanted, filter, args, kwargs)
         finally:
@@ -66,7 +66,7 @@ class Collection(PyMongoCollection[Document]):
             return super().insert_one(document, bypass_document_validation, session, comment)
         try:
             traffic.callers += 1
-            if (traffic.callers == 1 or traffic.is_gathering) and traffic.stays_quiet():
+            if traffic.stays_quiet():
                 return super().insert_one(document, bypass_document_validation, None, comment)
             return writes.insert_one(traffic, self, document, bypass_document_validation, comment)
         finally:

@@ -283,7 +283,7 @@ class Batch:
         """Nothing more will be sent or heard. Tell whoever still waits."""
         self._close()
         if self.calls:
-            unknown = AutoReconnect(f"a merged {self.operation} was interrupted, and may have been carried out")
+            unknown = AutoReconnect(f"a merged {self.operation} got no usable reply, and may have been carried out")
             self.answer_all(unknown if self._sent and not self.can_repeat else ALONE)
         self._end()
 

@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from greenpool.drivers.mongo.batch import context
+from greenpool.drivers.mongo.batch.reservation import would_queue
 from greenpool.drivers.mongo.errors import MongoPoolClosed
 from greenpool.holders import current_holder
 from greenpool.home import Home, home_of
@@ -13,6 +14,9 @@ from greenpool.waiting import INHERITED
 
 if TYPE_CHECKING:
     from greenpool.drivers.mongo.batch.merging import Batch
+
+# Two callers are faster apart: the client works on one's command while the server works on the other's.
+FEWEST_CALLERS = 3
 
 _SERVERS_OWN = ("admin.", "config.", "local.", "$")
 
@@ -40,13 +44,15 @@ class Traffic:
         self.refuse_if_inherited()
 
     def stays_quiet(self) -> bool:
-        """Whether the caller is alone at the end of this turn. Those who come meanwhile wait too, to stay in order."""
+        """Whether too few have come by the end of this turn. Those who come meanwhile wait too, to stay in order."""
+        if self.callers >= FEWEST_CALLERS and not self.is_gathering:
+            return False
         try:
             self.is_gathering = True
             self.pass_turn()
         finally:
             self.is_gathering = False
-        return self.callers == 1
+        return self.callers == 1 or (self.callers < FEWEST_CALLERS and not would_queue(self.pool, self.home))
 
     def refuse_if_inherited(self) -> None:
         """The parent goes on with a call that was waiting at a fork, so the child must not."""

@@ -24,7 +24,8 @@ from pymongo.synchronous.collection import Collection
 from greenpool.drivers.mongo.batch.merging import ALONE, LENIENT, Batch, Call, new_call
 from greenpool.drivers.mongo.batch.traffic import Traffic
 
-DUPLICATE_KEY = 11000
+_DUPLICATE_KEY = 11000
+_REPLY_TOO_LARGE = 10334
 # Overflow, InvalidBSON and NonConformantBSON: the server could not read the message, and ran none of it.
 _UNREADABLE = frozenset({15, 22, 378})
 
@@ -66,6 +67,13 @@ def insert_one(
     return InsertOneResult(None if is_raw else document.get("_id"), True)
 
 
+def _lenient(collection: Any) -> Any:
+    """Kept, because making a collection costs as much as merging a few calls."""
+    if "_greenpool_lenient" not in vars(collection):
+        collection._greenpool_lenient = collection.with_options(LENIENT)
+    return collection._greenpool_lenient
+
+
 class Writes(Batch):
     operation = "insert"
     can_repeat = False
@@ -82,13 +90,16 @@ class Writes(Batch):
     def send(self, calls: list[Call]) -> None:
         documents = [call.payload for call in calls]
         try:
-            self.collection.with_options(LENIENT).insert_many(documents, False, self._bypass, comment=self._comment)
+            _lenient(self.collection).insert_many(documents, False, self._bypass, comment=self._comment)
         except BulkWriteError as error:
             self._share_out(calls, error.details)
         except OperationFailure as error:
-            if error.code not in _UNREADABLE:
+            if error.code in _UNREADABLE:
+                self.answer_all(ALONE)
+            elif error.code == _REPLY_TOO_LARGE:
+                self.dismiss()  # the server ran it, but could not fit all its errors in one reply
+            else:
                 raise
-            self.answer_all(ALONE)
         else:
             self.answer_all(None)
 
@@ -99,7 +110,7 @@ class Writes(Batch):
             others = Fault(WTimeoutError if details.get("errInfo", {}).get("wtimeout") else WriteConcernError, details)
         for failure in result["writeErrors"]:
             details = {name: value for name, value in failure.items() if name != "op"} | {"index": 0}
-            kind = DuplicateKeyError if failure.get("code") == DUPLICATE_KEY else WriteError
+            kind = DuplicateKeyError if failure.get("code") == _DUPLICATE_KEY else WriteError
             self.answer(calls[failure["index"]], Fault(kind, details))
         # A server that stopped half-way has not said which of the others it wrote, so none is acknowledged.
         if others is not None or result["nInserted"] + len(result["writeErrors"]) == len(calls):
