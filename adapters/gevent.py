@@ -1,6 +1,7 @@
 """The gevent runtime."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from gevent import Greenlet, get_hub, monkey, spawn_raw
@@ -16,15 +17,13 @@ class GeventRuntime:
     cooperative = True
 
     def __init__(self) -> None:
-        self._hub = get_hub()
-        self._loop: Any = self._hub.loop
+        hub = get_hub()
+        self._loop: Any = hub.loop
+        self.waiter = partial(Waiter, hub)
 
     @staticmethod
     def is_patched() -> bool:
         return bool(monkey.is_module_patched("socket"))
-
-    def waiter(self) -> Any:
-        return Waiter(self._hub)
 
     def park(self, waiter: Any, timeout: float | None, background: bool) -> None:
         if timeout is None:

@@ -8,6 +8,9 @@ import gc
 import time
 import tracemalloc
 from collections.abc import Callable
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 
 import gevent
 import gevent.event
@@ -49,7 +52,7 @@ class IdleRedis(redis.Connection):
         return False
 
 
-def ours(pool: greenpool.Pool) -> Turns:
+def in_blocks(pool: greenpool.Pool) -> Turns:
     def turns(count, pause):
         for _ in range(count):
             with pool.lease():
@@ -81,12 +84,21 @@ def contenders() -> dict[str, Turns]:
     alchemy = sqlalchemy.pool.QueuePool(Idle, pool_size=SIZE, max_overflow=0, reset_on_return=None, timeout=600)
     blocking = redis.BlockingConnectionPool(SIZE, timeout=600, connection_class=IdleRedis)
     queue = gevent.queue.LifoQueue(items=[Idle() for _ in range(SIZE)])
+
+    @contextmanager
+    def recipe():
+        connection = queue.get()
+        try:
+            yield connection
+        finally:
+            queue.put(connection)
+
     return {
-        "greenpool": ours(greenpool.Pool(Idle, max_size=SIZE, acquire_timeout=600)),
+        "greenpool": in_blocks(greenpool.Pool(Idle, max_size=SIZE, acquire_timeout=600)),
         "DBUtils": peer(dbutils.connection, type(dbutils.connection()).close),
         "SQLAlchemy": peer(alchemy.connect, type(alchemy.connect()).close),
         "redis-py": peer(blocking.get_connection, blocking.release),
-        "gevent.queue": peer(queue.get, queue.put),
+        "gevent.queue": in_blocks(SimpleNamespace(lease=recipe)),
     }
 
 
@@ -98,18 +110,26 @@ def timed(turns: Turns, greenlets: int, total: int) -> float:
 
 
 def compare(table: Table, work: str, greenlets: int, total: int) -> None:
-    runs = {name: lambda turns=turns: timed(turns, greenlets, total) for name, turns in contenders().items()}
-    figures = in_turn(runs, rounds=7)
+    def run(name: str) -> float:
+        turns = contenders()[name]
+        timed(turns, min(greenlets, 100), 1000)
+        took = timed(turns, greenlets, total)
+        greenpool.close_all()  # or our tracer would slow the next contender's switches
+        return took
+
+    figures = in_turn({name: partial(run, name) for name in contenders()}, rounds=7)
     best = min(("DBUtils", "SQLAlchemy", "redis-py"), key=figures.get)
     table.add(work, "µs", figures["greenpool"], figures[best], f"{best}, the fastest of three")
-    table.add(work, "µs", figures["greenpool"], figures["gevent.queue"], "a bare gevent.queue")
+    table.add(work, "µs", figures["greenpool"], figures["gevent.queue"], "`gevent.queue` in a context manager")
+    if greenlets > 1:
+        table.add("Of that, the two yields alone", "µs", timed(peer(Idle, id), greenlets, total))
 
 
 def bytes_for_each(count: int, wait: Callable[[], object]) -> float:
     gc.collect()
     tracemalloc.start()
     waiting = [gevent.spawn(wait) for _ in range(count)]
-    gevent.sleep(0.5)
+    gevent.spawn(int).join()  # the last to start
     size = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     gevent.killall(waiting)
@@ -117,12 +137,14 @@ def bytes_for_each(count: int, wait: Callable[[], object]) -> float:
 
 
 def measure_memory(table: Table) -> None:
-    pool = greenpool.Pool(Idle, max_size=1)
-    for count in (10_000 // SCALE, 100_000 // SCALE):
+    pool, hub = greenpool.Pool(Idle, max_size=1), gevent.get_hub()
+    for count in (1000 // SCALE, 10_000 // SCALE):
         with pool.lease():
-            extra = bytes_for_each(count, pool.current) - bytes_for_each(count, gevent.get_hub().switch)
+            extra = bytes_for_each(count, lambda: pool.lease().__enter__()) - bytes_for_each(
+                count, lambda: hub.switch()
+            )
         table.add(f"Memory for each of {count:,} waiters, beyond a parked greenlet", "B", extra)
-    turns = ours(pool)
+    turns = in_blocks(pool)
     turns(1000, None)
     before = census.resident_bytes()
     turns(1_000_000 // SCALE, None)
@@ -131,7 +153,7 @@ def measure_memory(table: Table) -> None:
 
 def among_keys(keys: int) -> float:
     for suffix in range(keys):
-        turns = ours(greenpool.get_pool(Idle, suffix=suffix))
+        turns = in_blocks(greenpool.get_pool(Idle, suffix=suffix))
         turns(1, None)
     gevent.sleep(1)
     took = timed(turns, 1, 300_000)

@@ -1,4 +1,4 @@
-"""What greenpool knows about each greenlet, and the tracer that sees throws and deaths."""
+"""What greenpool knows about each greenlet."""
 
 from __future__ import annotations
 
@@ -8,9 +8,7 @@ from collections.abc import Callable
 from traceback import walk_tb
 from typing import TYPE_CHECKING, Any
 
-from greenlet import getcurrent, gettrace, greenlet, settrace
-
-from greenpool import native
+from greenlet import getcurrent, greenlet
 
 if TYPE_CHECKING:
     from greenpool.home import Home
@@ -32,7 +30,7 @@ class Holder:
         self.refusals = 0  # how often a pool has had no room for it; frameworks swallow the errors
         self.ended_well = False
         self.is_listening = False
-        self.thread = native.thread_id()
+        self.thread = 0
 
     def has_ended(self) -> bool:
         owner = self.greenlet()
@@ -68,47 +66,3 @@ def current_holder() -> Holder:
     if holder is None:
         holder = owner._greenpool_holder = Holder(owner)
     return holder
-
-
-class Tracer:
-    """Watches one native thread's switches. It sees every kind of greenlet, those with no `link` too."""
-
-    def __init__(self) -> None:
-        self._trace: Any = None
-        self._earlier: Any = None
-
-    def install(self) -> None:
-        if self._trace is not None and gettrace() is not None:
-            return
-        earlier = self._earlier = gettrace()
-
-        def trace(event: str, switch: tuple[Any, Any]) -> None:
-            origin, target = switch
-            if event == "throw" and (holder := getattr(target, "_greenpool_holder", None)):
-                holder.throws += 1
-            if origin.dead and (holder := getattr(origin, "_greenpool_holder", None)) and holder.claims:
-                holder.ended_well = event == "switch" and not holder.home.runtime.failed(origin)
-                holder.home.soon(holder.bury)
-            if earlier is not None:
-                earlier(event, switch)  # type: ignore[arg-type]
-
-        settrace(trace)
-        self._trace = trace
-
-    def was_lost(self) -> bool:
-        """greenlet drops a tracer that raises, as ours does when a signal handler raises inside it."""
-        return self._trace is not None and gettrace() is None
-
-    def remove(self) -> None:
-        # Somebody who came later has chained to us, and then we stay.
-        if self._trace is not None and gettrace() is self._trace:
-            settrace(self._earlier)
-            self._trace = None
-
-
-_local = native.thread._local()
-
-
-def thread_tracer() -> Tracer:
-    tracer: Tracer = _local.__dict__.setdefault("tracer", Tracer())
-    return tracer

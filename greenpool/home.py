@@ -12,9 +12,10 @@ from typing import Any, Protocol
 from greenlet import GreenletExit, getcurrent, greenlet
 
 from greenpool import native, plugins
-from greenpool.holders import Holder, current_holder, thread_tracer
+from greenpool.holders import Holder, current_holder
 from greenpool.interfaces import IRuntime
 from greenpool.native import LOCK, thread_id
+from greenpool.tracing import thread_tracer
 
 TICK = 0.1
 SWEEP = 0.5
@@ -134,10 +135,10 @@ class Home:
         if self._janitor is not None:
             self.rouse()
 
-    def trace(self) -> None:
-        """Start seeing throws and deaths in this hub, at a small cost for each switch."""
+    def trace(self, deaths: bool = False) -> None:
+        """Start seeing throws, and perhaps deaths, in this hub, at a small cost for each switch."""
         if self.thread is not None:
-            thread_tracer().install()
+            thread_tracer().install(deaths)
 
     def leave(self) -> None:
         with LOCK:
@@ -238,7 +239,7 @@ def home_of(holder: Holder) -> Home:
         home = getattr(_local, "home", None)
         if home is None or home.left:
             home = _settle()
-        holder.home = home
+        holder.home, holder.thread = home, home.thread or thread_id()
     return home
 
 

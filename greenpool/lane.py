@@ -88,6 +88,8 @@ class Lane:
 
     def take(self, claim: Claim, holder: Holder, key: object, timeout: float | None) -> Any:
         """Get `claim` a connection, in its turn. `timeout` is None for the lane's own."""
+        claim.slot = claim.waiter = claim.origin = None
+        claim.interrupted = claim.broken = False
         claim.lane = self
         claim.holder = holder
         claim.key = key
@@ -130,8 +132,7 @@ class Lane:
         with LOCK:
             if self.closed or len(self.waiters) >= settings.max_waiting:
                 self._refuse(claim.holder)
-            if not own_timer:
-                claim.deadline = deadline
+            claim.deadline, claim.error = UNLIMITED if own_timer else deadline, None
             claim.waiter = waiter = runtime.waiter()
             claim.holder.claims[claim.key] = claim
             self.waiters[claim] = None

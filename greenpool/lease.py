@@ -22,28 +22,25 @@ T_co = TypeVar("T_co", covariant=True)
 class Lease(Claim, Generic[T_co]):
     """The context manager that `Pool.lease()` returns. Use each one once."""
 
+    __slots__ = ("blocks", "from_current", "pool", "shared", "timeout")
+
     is_lease = True
     pool: Pool[Any]
-    timeout: float | None = None
-    blocks = 1  # `with` blocks that share it, and one more while `current()` has it
-    from_current = False
-    shared: Lease[Any] | None = None  # the lease that this block stands on: itself, or an outer one
-    entered = False
+    timeout: float | None
+    blocks: int  # `with` blocks that share it, and one more while `current()` has it; -1 until it is entered
+    from_current: bool
+    shared: Lease[Any] | None  # the outer lease that this block stands on
 
     def __enter__(self) -> T_co:
-        if self.entered:
+        if self.blocks != -1:
             raise RuntimeError("this lease has been used; call pool.lease() for each block")
-        self.entered = True
+        self.blocks = 1
+        self.shared = None
         client: T_co
-        try:
-            holder = getcurrent()._greenpool_holder  # type: ignore[attr-defined]
-            lane = self.pool._branches[holder.home].lane
-        except (AttributeError, KeyError):
-            lane = None
+        holder: Any = getattr(getcurrent(), "_greenpool_holder", None) or current_holder()
+        branch = self.pool._branches.get(holder.home)
         while True:
-            if lane is None:
-                holder = current_holder()
-                lane = self.pool._branch(holder).lane
+            lane = (branch or self.pool._branch(holder)).lane
             if lane in holder.claims and (slot := holder.claims[lane].slot) is not None:
                 self.shared = slot.claim
                 slot.claim.blocks += 1
@@ -52,14 +49,14 @@ class Lease(Claim, Generic[T_co]):
             try:
                 client = lane.take(self, holder, lane, self.timeout)
             except Asleep:
-                lane = None
+                branch = None
             else:
                 return client
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        lease = self.shared or self
+        lease = self if self.shared is None else self.shared
         if kind is not None:
             lease.interrupted = True
         lease.blocks -= 1

@@ -167,6 +167,8 @@ class SharedBranch(Branch):
 
 
 class SharedLease(Lease[T]):
+    __slots__ = ()
+
     pool: SharedPool[T]
 
     def __enter__(self) -> T:
@@ -179,12 +181,11 @@ class SharedLease(Lease[T]):
 class SharedPool(Pool[T]):
     """The pool behind a multiplexing client. `get_pool` makes it."""
 
-    _lease_class = SharedLease
-
     def __init__(self, driver: IMultiplexer, settings: Settings, name: str, key: str) -> None:
         self._driver = driver
         self._source = driver.permits
         self._begin(settings, name, key)
+        self._lease_class = SharedLease
         # The client refers to the pool. Unless the pool is pinned it does not refer back, so that both
         # end with their last reference and not at some later collection.
         self._client: Any = lambda: None

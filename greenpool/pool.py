@@ -13,7 +13,7 @@ from greenpool import diagnosis, factories
 from greenpool.branch import Branch, Tally, awake, settle
 from greenpool.errors import PoolClosed, PoolTimeout
 from greenpool.holders import Holder, current_holder
-from greenpool.home import Home, current_home, home_of
+from greenpool.home import Home, current_home, home_of, notice_patching
 from greenpool.interfaces import IDriver
 from greenpool.lease import Lease, Proxy, TransactionLease
 from greenpool.native import LOCK
@@ -44,7 +44,6 @@ class Pool(Generic[T]):
     name: str
     """A label without secrets, equal in every process."""
 
-    _lease_class: type[Lease[Any]] = Lease
     _tokens: object = None  # keeps the objects that its key stands for
 
     def __init__(
@@ -68,15 +67,15 @@ class Pool(Generic[T]):
         self._closed = False
         self._persistent = False  # it is in the table
         self._pinned = False  # and its connections keep it there
-        if isinstance(self._source, factories.TransactionalSource):
-            self._lease_class = TransactionLease
+        transactional = isinstance(self._source, factories.TransactionalSource)
+        self._lease_class: type[Lease[Any]] = TransactionLease if transactional else Lease
 
     def lease(self, timeout: Seconds | None = None) -> Lease[T]:
         """This greenlet's own client for a `with` block. Re-entrant. `timeout` replaces `acquire_timeout`."""
         lease = self._lease_class()
         lease.pool = self
-        if timeout is not None:
-            lease.timeout = seconds("timeout", timeout)
+        lease.blocks, lease.from_current = -1, False
+        lease.timeout = None if timeout is None else seconds("timeout", timeout)
         return lease
 
     def current(self) -> T:
@@ -86,7 +85,7 @@ class Pool(Generic[T]):
         if held is not None and held.slot is not None:
             return cast(T, held.slot.client)
         if not holder.depth:
-            home_of(holder).trace()
+            home_of(holder).trace(deaths=True)
         lease = self.lease()
         lease.from_current = True
         return lease.__enter__()
@@ -162,6 +161,9 @@ class Pool(Generic[T]):
     def _branch(self, holder: Holder) -> Branch:
         """The calling greenlet's branch, made at the first use in each process and hub."""
         home = home_of(holder)
+        if home.thread is None and home not in self._branches:
+            notice_patching(home)  # the process may have been patched since this thread last looked
+            home = home_of(holder)
         with LOCK:
             branch = self._branches.get(home)
             if branch is None:

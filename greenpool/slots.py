@@ -101,19 +101,25 @@ class Slot:
 class Claim:
     """One request for a slot: it waits, holds the slot, and ends. It is never used again."""
 
+    # `Lane.take` sets these. A constructor would cost a lease a tenth more, and so would defaults on the class.
+    __slots__ = (
+        *("lane", "holder", "key", "depth", "since", "throws", "slot", "interrupted", "broken", "origin"),
+        *("waiter", "error", "deadline"),
+    )
+
     lane: Lane
     holder: Holder
     key: object  # what the holder files it under
     depth: int  # how many scopes were open when it was made
     since: float
     throws: int  # the holder's count when it got the connection
-    slot: Slot | None = None
-    waiter: Any = None  # set until its holder has run on with the connection
-    error: BaseException | None = None
-    deadline = UNLIMITED  # set if the janitor, not a timer of its own, ends the wait
-    interrupted = False
-    broken = False
-    origin: StackSummary | None = None
+    slot: Slot | None
+    interrupted: bool
+    broken: bool
+    waiter: Any  # set until its holder has run on with the connection
+    origin: StackSummary | None
+    error: BaseException | None  # only once it has waited
+    deadline: float  # likewise; finite if the janitor, not a timer of its own, ends the wait
     is_lease = False
 
     def end(self, interrupted: bool, inline: bool = True) -> None:
