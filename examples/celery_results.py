@@ -11,6 +11,7 @@ greenpool.patch_pymongo()
 
 app = Celery("sums", broker=os.environ["REDIS_URL"], backend=os.environ["MONGODB_URI"])
 app.conf.mongodb_backend_settings = {"database": "results", "options": {"maxPoolSize": 10, "appname": "results"}}
+app.conf.broker_transport_options = {"max_connections": 250}
 install(app)
 
 

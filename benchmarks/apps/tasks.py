@@ -9,6 +9,7 @@ from benchmarks.apps.contender import CONTENDER, IS_OURS, client
 
 app = Celery("bench", broker=os.environ["REDIS_URL"])
 app.conf.task_default_queue = CONTENDER
+app.conf.broker_transport_options = {"max_connections": 1000}  # a full pool fails acknowledgements
 for name in ("celery.app.trace", "celery.worker.strategy"):
     logging.getLogger(name).setLevel(logging.WARNING)
 

@@ -127,9 +127,12 @@ def test_limits_and_revoking_leave_no_reply_for_the_next(rig):
 def test_a_warm_stop_lets_a_task_finish_and_then_drains(rig, admin):
     board = rig.broker.board
     rig.fill()
+    rig.until_nothing_is_in_use()
     board.delete("open at exit")
     task = rig.broker.send("finish_when_told")
     wait_until(lambda: board.get("running"), "the task to start")
+    if rig.pool != "solo":  # which answers only between tasks
+        assert sum(figures["leases"] for figures in rig.broker.inspect(rig.worker)["pools"].values()) == 1
     rig.worker.send(signal.SIGTERM)
     wait_until(lambda: "Warm shutdown" in rig.worker.log, "the signal to arrive")
     board.set("finish", 1)

@@ -28,6 +28,7 @@ def test_celery_worker(worker_env, broker, admin):
         # A countdown runs on the timer that would warn, and tasks that only borrow give it no cause.
         broker.run("place_order", 0, "tea", countdown=1.2)
         assert "can lend to" not in worker.log
+        assert "Traceback" not in worker.log
     assert admin.shop.orders.count_documents({"item": "tea"}) == 400
     assert 0 < max(counts) <= 20 + MONITORS
 

@@ -20,11 +20,13 @@ ORDERS = [
     ("import pymongo, patch, make", WORKS, TOO_LATE),
     ("make, patch", WORKS, TOO_LATE),
     ("make, use, patch", WORKS, TOO_LATE),
+    ("make, use, patch, use", WORKS, None),
+    ("make, use, patch, make another, use", WORKS, None),
     ("skip thread, make", WORKS, WORKS),
     ("skip select, make", WORKS, WORKS),
     ("skip time, make", PATCH_ALL, None),
     ("skip socket, make", PATCH_ALL, None),
-    ("make", PATCH_ALL, None),
+    ("make", PATCH_ALL, PATCH_ALL),
 ]
 CASES = [(steps, False, plain) for steps, plain, _ in ORDERS] + [(steps, True, tls) for steps, _, tls in ORDERS if tls]
 

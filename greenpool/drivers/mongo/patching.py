@@ -2,7 +2,6 @@
 
 import _thread
 import select
-import socket
 import ssl
 import time
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from typing import Any
 
 from pymongo import socket_checker, ssl_context
 
+from greenpool.drivers.patching import require_patched
 from greenpool.errors import PatchError
 
 CURE = "Patch before anything imports pymongo or names greenpool.MongoClient"
@@ -26,15 +26,12 @@ def check_tls(keywords: Mapping[str, Any], is_srv: bool) -> None:
 
 
 def check_sockets(runtime_name: str) -> None:
+    require_patched(runtime_name, "PyMongo")
     green_threads = _thread.get_ident.__module__ != "_thread"
     if runtime_name == "threads" and green_threads:
         raise PatchError(
             "threads are patched, but the runtime is threads, because sockets are not patched or configure() "
             f"chose it. PyMongo's monitors would never run. {PATCH_ALL}"
-        )
-    if runtime_name != "threads" and socket.socket.__module__ == "socket":
-        raise PatchError(
-            f"the runtime is {runtime_name}, but sockets are not patched, so PyMongo would block the hub. {PATCH_ALL}"
         )
     if green_threads and time.sleep.__module__ == "time":
         raise PatchError(

@@ -14,6 +14,7 @@ NAME, STALL = os.environ["NAME"], Path(os.environ["TMPDIR"], "stall")
 app = Celery("fleet", broker=os.environ["REDIS_URL"])
 app.conf.task_acks_late = True
 app.conf.broker_transport_options = {
+    "max_connections": 50,
     "visibility_timeout": 3,
     "unacked_mutex_expire": 2,
     "unacked_restore_throttle": 1,

@@ -28,7 +28,7 @@ def take_steps():
             patch(runtime, **{what: False})
         elif verb == "make":
             greenpool = importlib.import_module("greenpool")
-            client, things = greenpool.MongoClient(url, maxPoolSize=3), greenpool.Pool(object, max_size=3)
+            client, things = greenpool.MongoClient(url, maxPoolSize=3, suffix=what), greenpool.Pool(object, max_size=3)
         else:
             client.admin.command("ping")
             with things.lease():
