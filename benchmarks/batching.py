@@ -19,7 +19,8 @@ from tools.delay import Delay
 from tools.servers import Mongod
 
 POOL_SIZE = 100
-SECONDS = 0.05 if QUICK else 0.4
+# Many short rounds, so that the server's checkpoints and evictions spoil only a few.
+ROUNDS, SECONDS = 11, 0.05 if QUICK else 0.2
 SMALL, LARGE = 100, 100_000
 STORED = 500  # more than there are greenlets, so that no two ask for one document at once
 # Greenlets, bytes in a document, and whether the network is slow.
@@ -80,14 +81,12 @@ def compare(table: Table, work: str, url: str, greenlets: int, make_operation: C
         pymongo.MongoClient(url, maxPoolSize=POOL_SIZE) as theirs,
     ):
 
-        def measure(client, seconds: float) -> float:
-            return rate(greenlets, make_operation(client.bench), seconds)
+        def measure(client) -> float:
+            return rate(greenlets, make_operation(client.bench), SECONDS)
 
         for client in (ours, theirs):
-            measure(client, SECONDS)  # opens the connections
-        # Close contests need many short rounds to tell them from the machine's noise.
-        rounds, seconds = (15, SECONDS / 3) if greenlets == 1 else (5, SECONDS)
-        rates = in_turn({"ours": partial(measure, ours, seconds), "theirs": partial(measure, theirs, seconds)}, rounds)
+            measure(client)  # opens the connections
+        rates = in_turn({"ours": partial(measure, ours), "theirs": partial(measure, theirs)}, ROUNDS)
     table.add(work, "ops/s", rates["ours"], rates["theirs"])
 
 

@@ -101,13 +101,18 @@ def test_a_batch_that_everybody_has_left_frees_its_connection(narrow, plain, adm
 def test_a_kill_just_as_a_lone_caller_is_handed_its_socket(narrow, monkeypatch):
     hand_over = merging.reservation.hand_over
     monkeypatch.setattr(merging.reservation, "hand_over", lambda heir: (tasks[1].interrupt(), hand_over(heir)))
+
+    def outlive_it():
+        with pytest.raises(Interruption):
+            narrow.find_one(2)
+        until_stats(pool_of(narrow), timeout=5, in_use=0, idle=1, closed=0)
+
     with occupied(narrow):
-        tasks = []
-        for number in range(2):
-            tasks.append(Task(narrow.find_one, number))
-            settle()
-    assert isinstance(tasks[1].join().error, Interruption)
-    until_stats(pool_of(narrow), in_use=0, idle=1, closed=0)
+        tasks = [Task(narrow.find_one, 1)]
+        settle()
+        tasks.append(Task(outlive_it))
+        settle()
+    tasks[1].result()
 
 
 @pytest.mark.parametrize("command", ["find", "insert"])
