@@ -7,7 +7,7 @@ import greenpool
 from greenpool import Pool
 from greenpool.adapters.celery import install
 from greenpool.holders import current_holder
-from tests.support import Interruption, run_program, until_stats
+from tests.support import Interruption, until_stats
 
 
 @pytest.fixture
@@ -150,34 +150,3 @@ def test_installing_twice_gives_one_scope(app):
 def test_install_wants_an_app():
     with pytest.raises(TypeError, match="Celery application, not str"):
         install("tasks")
-
-
-def test_a_worker_inside_a_test_drains_and_leaves_the_pools_usable():
-    run_program(
-        """
-        import celery.worker.consumer  # before install(), as Celery's pytest plug-in has it
-        from celery import Celery
-        from celery.contrib.testing.worker import start_worker
-
-        import greenpool
-        from greenpool.adapters.celery import install
-        from tests.support import until_stats
-
-        app = Celery(broker="memory://", backend="cache+memory://")
-        app.conf.broker_transport_options = {"polling_interval": 0.01}
-        install(app)
-        pool = greenpool.Pool(object)
-
-        @app.task
-        def task():
-            return pool.current() and pool.stats().in_use
-
-        with start_worker(app, perform_ping_check=False, shutdown_timeout=60):
-            assert task.delay().get(60, interval=0.01) == 1
-            until_stats(pool, in_use=0, idle=1)
-            celery.worker.state.should_stop = 0
-            until_stats(pool, open=0)
-        assert pool.current()
-        """,
-        runtime="threads",
-    )

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.programs.support import MONITORS, counting_connections
+from tests.support import run_program
 from tools.servers import wait_until
 from tools.workers import ROOT, CeleryWorker
 
@@ -109,3 +110,34 @@ def test_an_ordinary_app_moves_over_with_one_import_and_install(
         assert broker.inspect(worker)["pools"].popitem()[1]["created"] > 0
     # Two keys, which differ in options that their monitors do not mind.
     assert max(counts) <= processes * (2 * min(10, concurrency) + MONITORS)
+
+
+def test_a_worker_inside_a_test_drains_and_leaves_the_pools_usable():
+    run_program(
+        """
+        import celery.worker.consumer  # before install(), as Celery's pytest plug-in has it
+        from celery import Celery
+        from celery.contrib.testing.worker import start_worker
+
+        import greenpool
+        from greenpool.adapters.celery import install
+        from tests.support import until_stats
+
+        app = Celery(broker="memory://", backend="cache+memory://")
+        app.conf.broker_transport_options = {"polling_interval": 0.01}
+        install(app)
+        pool = greenpool.Pool(object)
+
+        @app.task
+        def task():
+            return pool.current() and pool.stats().in_use
+
+        with start_worker(app, perform_ping_check=False, shutdown_timeout=60):
+            assert task.delay().get(60, interval=0.01) == 1
+            until_stats(pool, in_use=0, idle=1)
+            celery.worker.state.should_stop = 0
+            until_stats(pool, open=0)
+        assert pool.current()
+        """,
+        runtime="threads",
+    )
