@@ -33,6 +33,7 @@ setup(
             "gunicorn",
             "hypothesis",
             "mongoengine",
+            "mypy",
             "opentelemetry-sdk",
             "pg8000",
             "prometheus-client",

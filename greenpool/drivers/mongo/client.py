@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self, TypeVar, cast
 
 from bson.codec_options import TypeRegistry
 from greenlet import getcurrent
+from pymongo.synchronous.database import Database
 from pymongo.synchronous.encryption import _Encrypter
 from pymongo.synchronous.mongo_client import MongoClient as PyMongoClient
 
@@ -95,11 +96,11 @@ class MongoClient(BatchingClient[Document]):
         if "auto_encryption_opts" in driver.blueprint.keywords:
             del state["_encrypter"]
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Database[Document]:
         if name == "_options":
-            return self._driver.blueprint.template._options  # the TXT record adds to them
+            return self._driver.blueprint.template._options  # type: ignore[return-value]  # the TXT record adds to them
         if name == "_encrypter":
-            return self._find_encrypter()
+            return self._find_encrypter()  # type: ignore[no-any-return]
         return super().__getattr__(name)
 
     def _find_encrypter(self) -> Any:

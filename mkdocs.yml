@@ -1,0 +1,35 @@
+site_name: greenpool
+site_description: A fair, keyed, greenlet-local connection pool for gevent, eventlet and Celery
+theme:
+  name: readthedocs
+  highlightjs: false
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+markdown_extensions:
+  - tables
+  - pymdownx.superfences
+  - pymdownx.snippets:
+      check_paths: true
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            filters: ["!^_"]
+nav:
+  - index.md
+  - Using it: [pymongo.md, keys.md, leases.md, settings.md, sizing.md, batching.md, metrics.md, testing.md]
+  - Frameworks: [celery.md, wsgi.md, patching.md, libraries.md]
+  - Other clients: [redis.md, sql.md, extending.md]
+  - Evidence: [promises.md, conformance.md, benchmarks.md]
+  - Reference: [api.md, architecture.md]
