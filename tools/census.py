@@ -19,6 +19,12 @@ def sockets() -> int:
     return sum(path.is_socket() for path in Path("/dev/fd").iterdir())
 
 
+def blocks() -> int:
+    """Python's live allocations, which unlike resident memory do not depend on the allocator's history."""
+    gc.collect()
+    return sys.getallocatedblocks()
+
+
 def resident_bytes() -> int:
     gc.collect()
     return int(psutil.Process().memory_info().rss)

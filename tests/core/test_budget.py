@@ -123,11 +123,11 @@ def test_ever_new_suffixes_leave_a_bounded_number_of_keys_and_connections():
             for suffix in range(first, first + count):
                 lease_once(greenpool.get_pool(connect, suffix=suffix, close=live.remove))
 
-        visit(0, 8000)
-        before = census.resident_bytes()
-        visit(8000, 8000)
+        visit(0, 4000)
+        before = census.blocks()
+        visit(4000, 8000)
         eventually(lambda: len(live) < 500)
-        eventually(lambda: (census.resident_bytes(), len(greenpool.stats()) <= 2000)[1])
-        assert census.resident_bytes() - before < 8_000_000
+        eventually(lambda: (census.blocks(), len(greenpool.stats()) <= 2000)[1])
+        assert census.blocks() - before < 40_000
         """
     )

@@ -222,6 +222,14 @@ def test_a_storm_of_signal_handlers_that_raise(factory, reset):
             raised.append(armed.pop())
             raise SoftLimit
 
+    def work_until_interrupted():
+        armed.append(None)
+        while armed:
+            with pool.lease(), pool.lease():
+                pass
+            with scope():
+                pool.current()
+
     # Python drops an exception that is raised in a finalizer, so imports and the collector are kept out.
     lease_once(pool)
     gc.disable()
@@ -232,12 +240,7 @@ def test_a_storm_of_signal_handlers_that_raise(factory, reset):
             with scope():
                 try:
                     signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 3e-4), 1e-4)
-                    armed.append(None)
-                    while armed:
-                        with pool.lease(), pool.lease():
-                            pass
-                        with scope():
-                            pool.current()
+                    work_until_interrupted()
                 except SoftLimit:
                     caught += 1
                 finally:

@@ -88,12 +88,12 @@ def test_a_new_suffix_for_each_request_stays_bounded(server):
         def wave(number):
             run_all(10, lambda each: visit(number * 1000 + each * 100, 100))
             eventually(lambda: census.sockets() < 200)
-            eventually(lambda: (census.resident_bytes(), len(greenpool.stats()) <= 300)[1])
+            eventually(lambda: (census.blocks(), len(greenpool.stats()) <= 300)[1])
             assert census.greenlets() < 50
-            return census.resident_bytes()
+            return census.blocks()
 
         sizes = [wave(number) for number in range(4)]
-        assert sizes[-1] - sizes[1] < 8_000_000, sizes
+        assert sizes[-1] - sizes[1] < 40_000, sizes
         """,
         server.url,
     )

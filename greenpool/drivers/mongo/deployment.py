@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import weakref
 from collections.abc import Callable
@@ -15,13 +14,13 @@ from pymongo.errors import ServerSelectionTimeoutError
 from pymongo.synchronous.pool import Pool as PyMongoPool
 from pymongo.synchronous.topology import Topology
 
-from greenpool import forking
-from greenpool.drivers.mongo import seam
+from greenpool import forking, plugins
+from greenpool.drivers.mongo import monitors, seam
 from greenpool.drivers.mongo.blueprint import Blueprint, set_tls_context
 from greenpool.home import Home, current_home
 from greenpool.native import LOCK
 from greenpool.settings import UNLIMITED
-from greenpool.waiting import Errand, Signal
+from greenpool.waiting import Errand, Signal, poll
 
 if TYPE_CHECKING:
     from greenpool.drivers.mongo.branch import MongoBranch
@@ -109,13 +108,17 @@ class SharedTopology(Topology):
     only monitors and workers ever take this topology's.
     """
 
-    def __init__(self, settings: Any, changed: Signal) -> None:
+    def __init__(self, settings: Any, changed: Signal, is_green: bool) -> None:
         super().__init__(settings)
+        self._is_green = is_green
         self.snapshot: tuple[Any, dict[Any, Any]] = (self._description, {})
         self.changed = changed
 
     def _update_servers(self) -> None:
         super()._update_servers()
+        if self._is_green:
+            for monitor in monitors.monitors_of(self):
+                monitors.skip_at_exit(monitor)
         self.snapshot = (self._description, dict(self._servers))
         self.changed.notify_all()
 
@@ -152,7 +155,7 @@ class Deployment:
     def _start(self, blueprint: Blueprint) -> None:
         settings = blueprint.monitor_settings()
         settings._pool_class = self._make_pool
-        topology = self.topology = SharedTopology(settings, self.changed)
+        topology = self.topology = SharedTopology(settings, self.changed, is_green=self.home.thread is not None)
         topology.open()
         if self._closed:
             topology.close()
@@ -199,31 +202,26 @@ class Deployment:
         if not self.home.is_here():
             self.forget()
         elif self.topology is not None:
-            monitors = self._monitors()
+            stopping = monitors.monitors_of(self.topology)
+            if self.home.runtime_name != plugins.patched_runtime():
+                for monitor in stopping:
+                    monitors.let_end_quietly(monitor)
             self.topology.close()
             # They notice within half a second. close_all() waits for workers, and so for them.
-            self.home.spawn(lambda: [monitor._executor.join(1) for monitor in monitors])
-
-    def _monitors(self) -> list[Any]:
-        if self.topology is None:
-            return []
-        monitors: list[Any] = [server._monitor for server in list(self.topology._servers.values())]
-        monitors += [monitor._rtt_monitor for monitor in monitors]
-        return [*monitors, *filter(None, [self.topology._srv_monitor])]
+            deadline = monotonic() + 1
+            self.home.spawn(lambda: poll(self.home, lambda: not any(map(monitors.is_running, stopping)), deadline))
 
     def forget(self) -> None:
         """Stop without a lock or a word on any socket: they belong to the parent, or to a hub that is not running."""
         self._withdraw()
         if self.topology is not None:
             self.topology._opened = False
+            for monitor in monitors.monitors_of(self.topology):
+                monitor.gc_safe_close()
+                if self.home.forked:
+                    monitors.let_end_quietly(monitor)
         for server in self.servers.values():
             server.closed = True
-        for monitor in self._monitors():
-            monitor.gc_safe_close()
-            if self.home.forked and monitor._executor._thread is not None:
-                # Its greenlet ends in the child too, where `threading` has already struck it off its list.
-                with contextlib.suppress(ReferenceError):
-                    monitor._executor._thread._delete = lambda: None
         for pool in list(self._monitor_pools):
             forking.sever([connection.conn for connection in list(pool.opened.values())])
             if pool.connecting is not None:
