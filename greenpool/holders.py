@@ -18,7 +18,18 @@ if TYPE_CHECKING:
 class Holder:
     """One greenlet's claims and scopes. It is stored on the greenlet, so children inherit nothing."""
 
-    __slots__ = ("claims", "depth", "ended_well", "greenlet", "home", "is_listening", "refusals", "thread", "throws")
+    __slots__ = (
+        "claims",
+        "depth",
+        "ended_well",
+        "greenlet",
+        "home",
+        "is_listening",
+        "refusals",
+        "thread",
+        "throws",
+        "transactions",
+    )
 
     def __init__(self, owner: greenlet) -> None:
         # Weak, so that a suspended greenlet that nobody can resume is still collected.
@@ -31,6 +42,7 @@ class Holder:
         self.ended_well = False
         self.is_listening = False
         self.thread = 0
+        self.transactions: tuple[Any, ...] = ()  # a driver's records of those that it has worked in lately
 
     def has_ended(self) -> bool:
         owner = self.greenlet()

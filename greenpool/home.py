@@ -66,6 +66,10 @@ class Home:
     def is_here(self) -> bool:
         return self.thread is None or self.thread == thread_id()
 
+    def or_current(self) -> Home:
+        """Where to run clean-up that needs no hub in particular. Another thread's may be idle or gone."""
+        return self if self.is_here() else current_home()
+
     def is_dead(self) -> bool:
         return self.thread is not None and self._root.dead
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from greenpool import diagnosis, jobs, upkeep
 from greenpool.budget import budget
 from greenpool.events import emit, listeners
-from greenpool.home import current_home, notice_patching
+from greenpool.home import notice_patching
 from greenpool.native import LOCK
 from greenpool.settings import UNLIMITED, Settings
 from greenpool.slots import (
@@ -312,8 +312,7 @@ class Lane:
         """Hand a loose slot to a worker."""
         self.watch()
         now = monotonic()
-        # A close needs no hub in particular, and the slot's own may be idle or gone.
-        home = current_home() if job is CLOSING and not self.home.is_here() else self.home
+        home = self.home.or_current() if job is CLOSING else self.home
         home.spawn(partial(jobs.run, slot, job, interrupted))
         slot.state = job
         slot.since = now

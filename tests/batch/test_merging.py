@@ -332,3 +332,21 @@ def test_plain_threads_go_the_ordinary_way(mongo, plain, name):
         name,
         runtime="threads",
     )
+
+
+def test_a_caller_with_a_transaction_open_does_not_share_a_batch_that_waits_for_it(items):
+    def transact():
+        with items.database.client.start_session() as session, session.start_transaction():
+            items.insert_one({"_id": "contested", "by": "transaction"}, session=session)
+            rivals = start(items.insert_one, [{"_id": "contested"}, {}])
+            items.insert_one({"_id": "audit"})
+        return rivals[0]
+
+    assert isinstance(Task(transact).result().join().error, pymongo.errors.DuplicateKeyError)
+    assert items.find_one("contested")["by"] == "transaction"
+
+
+def test_reads_of_a_clustered_collection_are_not_merged(connect, name, seen):
+    clustered = connect()[name].create_collection("clustered", clusteredIndex={"key": {"_id": 1}, "unique": True})
+    assert together(clustered.find_one, [1, 2, 3]) == [None] * 3
+    assert finds(seen) == [None] * 3

@@ -7,7 +7,7 @@ import sys
 import pytest
 import trustme
 
-from tests.support import ROOT
+from tests.support import ROOT, run_program
 from tools.servers import Mongod
 
 WORKS = "works"
@@ -55,3 +55,19 @@ def test_each_order_works_or_names_the_cure(urls, runtime, steps, tls, expected)
 
 def test_patching_with_both_is_refused(urls):
     assert "patch with only one of them" in outcome("gevent", urls[False], "patch eventlet, patch gevent, make")
+
+
+@pytest.mark.parametrize("runtime", ["gevent", "eventlet"])
+def test_monitors_from_before_patching_end_quietly(urls, runtime):
+    program = """
+        import sys, warnings, greenpool, tools.runtimes
+        client = greenpool.MongoClient(sys.argv[1])
+        client.admin.command("ping")
+        threads = set(sys._current_frames())
+        warnings.simplefilter("ignore")
+        tools.runtimes.patch(sys.argv[2])
+        from tests.support import eventually
+        eventually(lambda: len(threads & set(sys._current_frames())) == 1)
+        client.admin.command("ping")
+    """
+    run_program(program, urls[False], runtime, runtime="threads")

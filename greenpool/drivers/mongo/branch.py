@@ -17,7 +17,7 @@ from greenpool.drivers.mongo.server_pool import ServerPool
 from greenpool.drivers.mongo.sessions import Transactions
 from greenpool.drivers.mongo.view import View
 from greenpool.holders import Holder
-from greenpool.home import Home, current_home
+from greenpool.home import Home
 from greenpool.multiplex import SharedBranch
 from greenpool.native import LOCK
 from greenpool.pool import Pool
@@ -111,7 +111,7 @@ class MongoBranch(SharedBranch):
         if self._farewell is None:
             linger = min(max(self.settings.max_idle, LEAST_LINGER), MOST_LINGER)
             last = self.deployment.part(self, linger if self.asleep and not self.home.left else 0)
-            self._farewell = Errand(current_home(), partial(self._say_farewell, last))
+            self._farewell = Errand(self.home.or_current(), partial(self._say_farewell, last))
         return self._farewell.done
 
     def _say_farewell(self, last: bool) -> None:

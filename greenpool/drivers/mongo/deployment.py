@@ -17,7 +17,7 @@ from pymongo.synchronous.topology import Topology
 from greenpool import forking, plugins
 from greenpool.drivers.mongo import monitors, seam
 from greenpool.drivers.mongo.blueprint import Blueprint, set_tls_context
-from greenpool.home import Home, current_home
+from greenpool.home import Home
 from greenpool.native import LOCK
 from greenpool.settings import UNLIMITED
 from greenpool.waiting import Errand, Signal, poll
@@ -195,7 +195,7 @@ class Deployment:
     def evict(self) -> None:
         if not self.branches and not self._closed:
             self._withdraw()
-            current_home().spawn(self.stop)
+            self.home.or_current().spawn(self.stop)
 
     def stop(self) -> None:
         """Stop the monitors. This blocks."""

@@ -15,6 +15,7 @@ NAMES = {
     "pymongo.client_options": "_parse_credentials _parse_ssl_options ClientOptions._options "
     "ClientOptions._ClientOptions__auto_encryption_opts",
     "pymongo.common": "VALIDATORS URI_OPTIONS_VALIDATOR_MAP _UUID_REPRESENTATIONS",
+    "pymongo.errors": "_wtimeout_error",
     "pymongo.helpers_shared": "_NOT_PRIMARY_CODES",
     "pymongo.logger": "_CONNECTION_LOGGER _SERVER_SELECTION_LOGGER _ConnectionStatusMessage _debug_log "
     "_verbose_connection_error_reason",

@@ -15,7 +15,7 @@ from greenpool import forking
 from greenpool.drivers.mongo import seam
 from greenpool.errors import PoolClosed, PoolError
 from greenpool.holders import Holder, current_holder
-from greenpool.home import Home, current_home, log
+from greenpool.home import Home, log
 from greenpool.native import LOCK
 from greenpool.settings import UNLIMITED
 
@@ -39,6 +39,9 @@ class Transaction:
         self.kill_at = UNLIMITED
         self.abandoned = False
         self.kills = self.failures = 0
+
+    def is_open(self) -> bool:
+        return self in self.pool.branch.transactions.open
 
     def abandon(self) -> None:
         """Only sets flags, so a finalizer may call it."""
@@ -71,7 +74,7 @@ class Transactions:
                 transaction.kill_at = UNLIMITED
                 due[transaction.pool].append(transaction)
         for pool, transactions in due.items():
-            current_home().spawn(partial(self._kill, pool, transactions))
+            self._home.or_current().spawn(partial(self._kill, pool, transactions))
         return bool(self.open)
 
     def _kill(self, pool: ServerPool, transactions: list[Transaction]) -> None:
@@ -118,6 +121,8 @@ class Session(ClientSession):
     def _note_user(self, holder: Holder) -> None:
         if self._watched is not None:
             self._watched.user, self._watched.orphaned_at = holder, UNLIMITED
+            if self._watched not in holder.transactions:
+                holder.transactions = (*filter(Transaction.is_open, holder.transactions), self._watched)
 
     def _renew(self) -> None:
         """New work gets a new server session, out of reach of the kill that is meant for the old."""

@@ -16,7 +16,7 @@ MOST_COLLECTIONS = 10_000
 
 @dataclass(slots=True)
 class Facts:
-    is_plain: bool  # not a view or a time series, and with no collation
+    is_plain: bool  # as `_is_plain` says
     learned: float
     document_size: int = 0  # the mean in the last reply
 
@@ -68,4 +68,9 @@ def look_up(collection: Any) -> None:
         note(collection, is_plain=False)  # this user may not ask
     else:
         found = reply["cursor"]["firstBatch"]
-        note(collection, all(each["type"] == "collection" and "collation" not in each["options"] for each in found))
+        note(collection, all(map(_is_plain, found)))
+
+
+def _is_plain(listed: Any) -> bool:
+    # In a clustered collection the server answers `$in` by scanning from the least id to the greatest.
+    return listed["type"] == "collection" and not {"collation", "clusteredIndex"} & set(listed["options"])

@@ -16,7 +16,12 @@ _bound_session: ContextVar[Any] = getattr(client_session, "_SESSION", None) or C
 
 
 def is_tied(pool: Any, home: Home, holder: Holder) -> bool:
-    """Whether the caller's operations must use its lease's connection, or a session that it has bound."""
+    """Whether the caller's operations must use its lease's connection, or a session that it has bound.
+
+    So is a caller with a transaction open: another call in its batch could be waiting for that one's locks.
+    """
+    if holder.transactions and any(transaction.is_open() for transaction in holder.transactions):
+        return True
     if holder.claims and (branch := pool._branches.get(home)) is not None and branch.lane in holder.claims:
         return True
     return _bound_session.get() is not None

@@ -16,6 +16,7 @@ from pymongo.errors import (
     WriteConcernError,
     WriteError,
     WTimeoutError,
+    _wtimeout_error,
 )
 from pymongo.results import InsertOneResult
 from pymongo.server_selectors import writable_server_selector
@@ -107,7 +108,7 @@ class Writes(Batch):
         others = None
         if result["writeConcernErrors"]:
             details = result["writeConcernErrors"][-1]
-            others = Fault(WTimeoutError if details.get("errInfo", {}).get("wtimeout") else WriteConcernError, details)
+            others = Fault(WTimeoutError if _wtimeout_error(details) else WriteConcernError, details)
         for failure in result["writeErrors"]:
             details = {name: value for name, value in failure.items() if name != "op"} | {"index": 0}
             kind = DuplicateKeyError if failure.get("code") == _DUPLICATE_KEY else WriteError
