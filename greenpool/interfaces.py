@@ -71,11 +71,20 @@ class IDriver(Interface):
 
 
 class ITransactional(IDriver):
-    """A driver whose `with pool.lease()` blocks are transactions. Nested blocks share the outermost one's.
+    """A driver whose `with pool.lease()` blocks are transactions. Nested blocks share the first one's.
 
-    Both methods run in the holder. Their `interrupted` says that a timeout, kill or signal handler has hit it,
-    so a reply may be unread. `reset` follows, and must roll back: it alone ends a `current()` lease.
+    `interrupted` says that a timeout, kill or signal handler has hit the holder, so a reply may be unread.
+    `reset` follows, and must roll back: it alone ends a `current()` lease.
     """
+
+    def begin(client: Any, interrupted: bool) -> bool:
+        """A block takes charge of the transaction. Return False if the holder's own is in charge, or raise."""
+
+    def abandon(client: Any) -> bool:
+        """The block's generator was closed, and `current()` keeps the client. Perhaps in a finalizer, so no I/O.
+
+        See that it rolls back before its next use, or return False to have it closed.
+        """
 
     def commit(client: Any, interrupted: bool) -> None:
         """The block ended cleanly. Commit, or raise."""

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from greenlet import getcurrent
 
-from greenpool.errors import PoolError
 from greenpool.holders import current_holder
 from greenpool.lane import Asleep
 from greenpool.native import LOCK
@@ -80,62 +79,6 @@ class Lease(Claim, Generic[T_co]):
         if self.blocks > self.from_current:
             self.broken = True
         super().end(interrupted, inline)
-
-
-class TransactionLease(Lease[T_co]):
-    """A lease of an `ITransactional` driver: the outermost `with` block commits or rolls back."""
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        lease: Any = self.shared or self
-        if kind is GeneratorExit:
-            # It may come from the collector, which must do no I/O. The reset rolls back.
-            return Lease.__exit__(self, kind, error, traceback)
-        try:
-            if lease.blocks - lease.from_current > 1:
-                lease._note(error)
-            elif error is None:
-                lease._commit()
-            else:
-                lease._roll_back(error)
-        finally:
-            Lease.__exit__(self, None, None, None)
-
-    def _note(self, error: BaseException | None) -> None:
-        if error is None:
-            return
-        if not isinstance(error, Exception) or self.holder.was_interrupted_by(error, self.throws):
-            self.interrupted = True
-
-    def _commit(self) -> None:
-        lane: Any = self.lane
-        if self.slot is None:
-            if lane.closed:
-                raise lane.closed_error()
-            raise PoolError(f"{lane.branch.name}: nothing was committed, because the block outlived its scope")
-        try:
-            lane.source.driver.commit(self.slot.client, self.interrupted or self.throws != self.holder.throws)
-        except BaseException as error:
-            self._roll_back(error)
-            raise
-
-    def _roll_back(self, error: BaseException) -> None:
-        lane: Any = self.lane
-        slot, throws = self.slot, self.holder.throws
-        if slot is None:
-            return
-        try:
-            self.broken = True
-            self._note(error)
-            self.broken = lane.source.driver.rollback(slot.client, self.interrupted) is False
-        except Exception as failure:
-            if self.holder.was_interrupted_by(failure, throws):
-                raise
-        finally:
-            # At once, even if `current()` has it too: a later block must not commit this one's work.
-            if self.broken:
-                lane.release(self)
 
 
 class Proxy:

@@ -15,10 +15,11 @@ from greenpool.errors import PoolClosed, PoolTimeout
 from greenpool.holders import Holder, current_holder
 from greenpool.home import Home, current_home, home_of, notice_patching
 from greenpool.interfaces import IDriver
-from greenpool.lease import Lease, Proxy, TransactionLease
+from greenpool.lease import Lease, Proxy
 from greenpool.native import LOCK
 from greenpool.settings import Settings, seconds
 from greenpool.statistics import Stats, read_stats
+from greenpool.transactions import TransactionLease
 from greenpool.waiting import poll
 
 T = TypeVar("T")

@@ -76,12 +76,22 @@ class DBAPI:
         client.rollback()
         return True
 
-    def commit(self, client: Any, interrupted: bool) -> None:
+    def _refuse_interrupted(self, interrupted: bool, what: str) -> None:
         if interrupted:
             raise PoolError(
-                f"{label_of(self.function)}: nothing was committed, because a timeout or kill was caught inside "
-                "the lease, and a DB-API connection cannot tell whether it cut a reply short"
+                f"{label_of(self.function)}: {what}, because a timeout or kill was caught while the connection "
+                "was held, and a DB-API connection cannot tell whether it cut a reply short"
             )
+
+    def begin(self, client: Any, interrupted: bool) -> bool:
+        self._refuse_interrupted(interrupted, "the block cannot begin, and pending work is rolled back")
+        return True
+
+    def abandon(self, client: Any) -> bool:
+        return False
+
+    def commit(self, client: Any, interrupted: bool) -> None:
+        self._refuse_interrupted(interrupted, "nothing was committed")
         # After a failed statement some servers answer a COMMIT by rolling back, with no error. They do refuse this.
         self._ping(client)
         client.commit()

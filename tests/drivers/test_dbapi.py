@@ -10,7 +10,7 @@ import greenpool
 from greenpool.drivers import dbapi
 from greenpool.drivers.dbapi import DBAPI
 from tests.drivers.support import pg8000_pool, run
-from tests.support import GREEN, Interruption, lease_once
+from tests.support import GREEN, Interruption, Task, eventually, green, lease_once
 
 
 @pytest.fixture
@@ -93,3 +93,23 @@ def test_a_connection_that_is_one_reply_behind_is_not_lent_again(postgres):
         raise TimeoutError
     with pool.lease() as second:
         assert second is not first and run(second, "SELECT 'own'") == "own"
+
+
+@green
+def test_a_timeout_before_a_block_fails_it_before_its_work(database):
+    pool, steps = greenpool.Pool(DBAPI(database, blocking=True)), []
+
+    def work():
+        steps.append(pool.current())
+        with contextlib.suppress(Interruption):
+            eventually(lambda: False)
+        with pytest.raises(greenpool.PoolError, match="cannot begin"), pool.lease():
+            steps.append("work")
+        with pool.lease() as connection:
+            connection.execute("INSERT INTO numbers VALUES (1)")
+
+    task = Task(work)
+    eventually(lambda: steps)
+    task.interrupt()
+    task.result()
+    assert len(steps) == 1 and count(database) == 1

@@ -2,7 +2,8 @@ import psycopg
 import pytest
 from psycopg.adapt import AdaptersMap
 from psycopg.rows import dict_row
-from psycopg.types.string import TextLoader
+from psycopg.types import TypeInfo
+from psycopg.types.string import StrDumper, TextLoader
 
 import greenpool
 from greenpool import PoolTimeout
@@ -55,6 +56,84 @@ def test_a_holders_modes_do_not_reach_the_next(connect, table):
     assert table.rows() == []
 
 
+def test_a_holders_adapters_handlers_and_notifications_do_not_reach_the_next(connect, name):
+    lasting, heard = [], []
+    pool = connect(configure=lambda connection: connection.add_notice_handler(lasting.append))
+    with pool.lease() as first:
+        first.execute(f"LISTEN {name}; NOTIFY {name}, 'first'")
+    with pool.lease():
+        first.adapters.register_loader("int4", TextLoader)
+        first.add_notice_handler(heard.append)
+        first.add_notify_handler(heard.append)
+        first.prepared_max = 1
+        assert run(first, "SELECT 1") == "1"
+    with pool.lease() as second:
+        assert second is first and run(second, "SELECT 1") == 1 and second.prepared_max == 100
+        second.execute(f"DO $$BEGIN RAISE NOTICE 'hello'; END$$; NOTIFY {name}, 'second'")
+        second.commit()
+        assert [each.payload for each in second.notifies(timeout=0)] == ["second"]
+    assert len(lasting) == 1 and not heard
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda adapters: adapters.register_loader("int4", TextLoader),
+        lambda adapters: adapters.register_dumper(int, StrDumper),
+        lambda adapters: adapters.types.add(TypeInfo("mine", 99998, 99999)),
+    ],
+)
+def test_each_change_to_the_adapters_is_noticed(connect, change):
+    pool = connect()
+    for _ in range(3):
+        with pool.lease() as connection:
+            assert run(connection, "SELECT %s::int", 1) == 1 and connection.adapters.types.get("mine") is None
+            change(connection.adapters)
+
+
+def test_a_two_phase_transaction_does_not_reach_the_next_holder(connect, table):
+    pool = connect()
+    with pool.lease() as first, pytest.raises(psycopg.Error, match="prepared transactions are disabled"):
+        first.tpc_begin("first")
+        first.tpc_prepare()  # refused or not, the session is idle and psycopg is still in the transaction
+    with pool.lease() as second:
+        second.execute(f"INSERT INTO {table} VALUES (1)")
+    assert table.rows() == [1]
+
+
+def test_transaction_is_a_savepoint_in_a_block_and_commits_outside_one(connect, table):
+    pool = connect()
+    with greenpool.scope():
+        pool.current()
+        with pytest.raises(KeyError), pool.lease() as connection:
+            with connection.transaction():
+                connection.execute(f"INSERT INTO {table} VALUES (1)")
+            raise KeyError
+        with pool.client.transaction():
+            with pool.lease():
+                connection.execute(f"INSERT INTO {table} VALUES (2)")
+            assert table.rows() == []
+    with connect(autocommit=True).lease() as connection:
+        with connection.transaction():
+            connection.execute(f"INSERT INTO {table} VALUES (3)")
+        assert table.rows() == [2, 3]
+
+
+def test_with_ends_the_transaction_and_keeps_the_connection(connect, table):
+    pool = connect()
+    with greenpool.scope():
+        with pytest.raises(KeyError), pool.client as connection:
+            connection.execute(f"INSERT INTO {table} VALUES (1)")
+            raise KeyError
+        with pool.client as connection:
+            connection.execute(f"INSERT INTO {table} VALUES (2)")
+    with pytest.raises(KeyError), pool.lease():
+        with connection:
+            connection.execute(f"INSERT INTO {table} VALUES (3)")
+        raise KeyError
+    assert table.rows() == [2] and pool.stats().created == 1
+
+
 def test_options_and_hooks(connect):
     def configure(connection):
         connection.execute("SET work_mem = '7MB'")
@@ -102,8 +181,10 @@ def test_a_connection_left_in_the_middle_of_something_is_replaced(connect, left)
 
 
 def test_a_holder_may_close_its_connection_itself(connect, table):
-    with connect().lease() as connection, connection:
+    with connect().lease() as connection:
         connection.execute(f"INSERT INTO {table} VALUES (1)")
+        connection.commit()
+        connection.close()
     assert table.rows() == [1]
 
 

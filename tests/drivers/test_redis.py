@@ -131,7 +131,11 @@ def test_a_lease_keeps_its_session_state(connect, redis_admin, name):
     assert client.get(name) is None
 
 
-@pytest.mark.parametrize("command", [("SELECT", 1), ("MULTI",), ("WATCH", "key")], ids=str)
+@pytest.mark.parametrize(
+    "command",
+    [("SELECT", 1), ("MULTI",), ("WATCH", "key"), ("AUTH", "default", "any"), ("CLIENT NO-EVICT", "ON")],
+    ids=str,
+)
 def test_a_command_that_needs_a_lease_says_so(connect, name, command):
     client = connect(max_size=1).client
     with pytest.raises(redis.RedisError, match=rf"{command[0]} would not apply.*pool\.lease"):

@@ -2,6 +2,7 @@
 
 import pytest
 from psycopg.rows import dict_row
+from redis.maint_notifications import MaintNotificationsConfig
 
 from greenpool import get_pool
 from tests.support import RUNTIME, run_program
@@ -23,6 +24,9 @@ from tests.support import RUNTIME, run_program
         ("postgresql://app@db:5433/shop", {}, "POSTGRES://db?dbname=shop", {"user": "app", "port": 5433}),
         ("postgresql://db?max_size=3&autocommit=on", {}, "postgresql://db", {"max_size": 3, "autocommit": True}),
         ("postgresql://db?connect_timeout=0", {}, "postgresql://db", {"connect_timeout": None, "password": None}),
+        ("postgresql://db?connect_timeout=-1", {}, "postgresql://db", {"connect_timeout": 0}),
+        ("postgresql://db", {"connect_timeout": -1}, "postgresql://db", {"connect_timeout": None}),
+        ("redis://cache", {"maint_notifications_config": MaintNotificationsConfig(False)}, "redis://cache", {}),
         ("postgresql://db?ssl=true", {}, "postgresql://db", {"sslmode": "require"}),
         ("postgresql://db?options=-c%20a%3Db+c", {}, "postgresql://db", {"options": "-c a=b+c"}),
         ("postgresql://db", {"row_factory": dict_row}, "postgresql://db/", {"row_factory": dict_row}),
@@ -62,6 +66,9 @@ def test_names_hold_no_secret_but_keys_differ_by_it(url, name):
         ("redis://cache", {"max_size": 1, "max_connections": 2}, "given twice"),
         ("redis://cache", {"connection_class": dict}, "connection_class must be"),
         ("unix://redis.sock", {}, "three slashes"),
+        *((f"unix://:{word}@/run/redis.sock", {}, "bad URL") for word in ("x/hunter2", "/hunter2", "x@/hunter2")),
+        ("unix://:x?db=hunter2@/run/redis.sock", {}, "three slashes"),
+        ("redis://cache", {"maint_notifications_config": MaintNotificationsConfig(True)}, "must be disabled"),
         ("unix://", {}, "path of a socket"),
         ("postgresql://db?sslmod=require", {}, "did you mean 'sslmode'"),
         ("postgresql://db", {"row_factory": "dict"}, "must be callable"),

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
@@ -5,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import greenpool
 from greenpool.events import listeners
 from greenpool.metrics import prometheus
-from tests.support import Factory, eventually, lease_once, run_program
+from tests.support import Factory, Task, eventually, lease_once, run_program
 
 POOL = "tests.support.Factory"
 
@@ -64,6 +66,34 @@ def test_labels_are_bounded_and_hold_no_secret(registry):
     pools = [greenpool.get_pool(f"redis://:hunter2@cache/{db}", suffix={"token": "hunter3"}) for db in range(50)]
     assert {key[1] for key in scrape(registry)} == {"other", *(pool.name.partition("#")[0] for pool in pools[:5])}
     assert b"hunter" not in generate_latest(registry)
+
+
+def test_a_release_in_a_finalizer_does_not_wait_for_a_lock_that_a_scrape_holds(registry):
+    pool = greenpool.Pool(Factory())
+    lease_once(pool)
+    lock = prometheus._installed[registry]._children["release", POOL]._sum._lock
+
+    def collect_under_the_lock():
+        cycle = [leave_a_generator_holding(pool)]
+        cycle.append(cycle)
+        lock.acquire()
+        del cycle
+        gc.collect()
+
+    def leave_a_generator_holding(pool):
+        def hold():
+            with pool.lease():
+                yield
+
+        next(generator := hold())
+        return generator
+
+    task = Task(collect_under_the_lock)
+    try:
+        task.result(5)
+    finally:
+        lock.release()
+    eventually(lambda: scrape(registry)["use_seconds_count", POOL] == 2)
 
 
 def test_uninstall_leaves_nothing(registry):

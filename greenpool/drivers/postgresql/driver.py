@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from operator import attrgetter
 from typing import Any
 
 import psycopg
@@ -13,22 +12,12 @@ from zope.interface import implementer
 
 from greenpool.drivers.patching import require_patched
 from greenpool.drivers.postgresql import waiting
+from greenpool.drivers.postgresql.connection import PooledConnection
 from greenpool.home import current_home
 from greenpool.interfaces import ITransactional
 
 IDLE, ACTIVE, INTRANS, INERROR = (int(pq.TransactionStatus[name]) for name in ("IDLE", "ACTIVE", "INTRANS", "INERROR"))
 CANCEL_TIMEOUT = 5.0
-
-# A holder may change these for itself. The next one would lose its transactions to a stray `autocommit`.
-_MODES = (
-    *("autocommit", "isolation_level", "read_only", "deferrable"),
-    *("row_factory", "cursor_factory", "server_cursor_factory", "prepare_threshold"),
-)
-# The same values from behind their properties, which would cost a third of a lease.
-_peek_modes = attrgetter(
-    *("_autocommit", "_isolation_level", "_read_only", "_deferrable"),
-    *("row_factory", "cursor_factory", "server_cursor_factory", "_prepared.prepare_threshold"),
-)
 
 Hook = Callable[[Any], object]
 
@@ -52,7 +41,7 @@ class PostgresDriver:
     def connect(self) -> Any:
         home = current_home()
         require_patched(home.runtime_name, "psycopg", selects=True)
-        kind = waiting.GreenConnection if home.runtime.cooperative else psycopg.Connection
+        kind = waiting.GreenConnection if home.runtime.cooperative else PooledConnection
         client: Any = kind(waiting.connect(self._parameters, self._connect_timeout))
         try:
             if self._context is not None:
@@ -62,7 +51,7 @@ class PostgresDriver:
             if self._configure is not None:
                 self._configure(client)
                 self.commit(client, False)
-            client._greenpool_modes = _peek_modes(client)
+            client.remember()
         except BaseException:
             self.close(client)
             raise
@@ -71,7 +60,20 @@ class PostgresDriver:
     def check(self, client: Any) -> bool:
         return _outside_transaction(client, lambda _: client.execute("", prepare=False))
 
+    def begin(self, client: Any, interrupted: bool) -> bool:
+        if client._num_transactions:
+            return False  # inside `connection.transaction()`
+        if client.abandoned:
+            client.rollback()
+        client.in_block = True
+        return True
+
+    def abandon(self, client: Any) -> bool:
+        client.in_block, client.abandoned = False, True
+        return True
+
     def commit(self, client: Any, interrupted: bool) -> None:
+        client.in_block = False
         status = client.pgconn.transaction_status
         if status == IDLE:
             return
@@ -86,9 +88,9 @@ class PostgresDriver:
             raise psycopg.OperationalError("cannot commit: the connection is lost")
 
     def rollback(self, client: Any, interrupted: bool) -> bool:
-        pgconn = client.pgconn
+        pgconn, client.in_block = client.pgconn, False
         # A suspended generator, such as `notifies()`, may still have the lock.
-        if pgconn.pipeline_status or client.lock.locked():
+        if pgconn.pipeline_status or client.lock.locked() or client._tpc:
             return False
         status = pgconn.transaction_status
         if status != INTRANS and status != INERROR:
@@ -99,9 +101,7 @@ class PostgresDriver:
     def reset(self, client: Any, interrupted: bool) -> bool:
         if not self.rollback(client, interrupted):
             return False
-        if _peek_modes(client) != client._greenpool_modes:
-            for name, value in zip(_MODES, client._greenpool_modes, strict=True):
-                setattr(client, name, value)
+        client.restore()
         return self._reset is None or _outside_transaction(client, self._reset)
 
     def close(self, client: Any) -> None:

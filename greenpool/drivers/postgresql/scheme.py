@@ -20,6 +20,7 @@ CALLABLES = ("row_factory", "cursor_factory", "configure", "reset")
 OPTIONS = (*CALLABLES, "autocommit", "prepare_threshold", "context")  # all others are libpq's
 _CREDENTIALS = re.compile(r"\w+://(?:[^@/]*@)?")  # as libpq reads them: a ? or # among them is only text
 _PORTS = re.compile(r"\d*(,\d*)*")
+_NO_LIMIT = re.compile(r"\s*(-\d+|\+?0+)(\.0*)?\s*")  # to libpq, a connect_timeout of zero or less
 
 
 @implementer(IScheme)
@@ -30,9 +31,10 @@ class PostgresScheme:
             given["prepare_threshold"] = None
         urls.refuse_unknown(given, {*_libpq_names(), *OPTIONS, *NAMES}, "PostgreSQL")
         in_url = {name: given.pop(name) for name in NAMES & given.keys()}
-        if in_url.get("connect_timeout") == "0":
-            in_url["connect_timeout"] = None  # libpq's way to say "no limit"
-        normal = Settings().updated(in_url | dict(settings))
+        stated = in_url | dict(settings)
+        if _NO_LIMIT.fullmatch(str(stated.get("connect_timeout"))):
+            stated["connect_timeout"] = None
+        normal = Settings().updated(stated)
         ours = _read_options({name: given.pop(name) for name in OPTIONS if name in given})
         parameters = {name: str(value).strip() if name == "port" else str(value) for name, value in given.items()}
         if not _PORTS.fullmatch(parameters.get("port", "")):

@@ -19,6 +19,7 @@ from psycopg.conninfo import conninfo_attempts, make_conninfo
 
 from greenpool import native
 from greenpool.drivers.hanging_up import wake_reader
+from greenpool.drivers.postgresql.connection import PooledConnection
 from greenpool.settings import UNLIMITED
 
 _EVENTS = {pq.PollingStatus.READING: selectors.EVENT_READ, pq.PollingStatus.WRITING: selectors.EVENT_WRITE}
@@ -95,7 +96,7 @@ def _send_blocking(request: pq.abc.PGcancel) -> None:
         request.cancel()
 
 
-class GreenConnection(psycopg.Connection[Any]):
+class GreenConnection(PooledConnection):
     """A connection that yields to the hub whenever it waits."""
 
     _parked = False
@@ -104,7 +105,7 @@ class GreenConnection(psycopg.Connection[Any]):
         super().__init__(pgconn)
         self.lock = threading.Lock()  # psycopg may have taken the class before the patching
 
-    def wait(self, gen: Any, interval: float | None = None, timeout: float | None = None) -> Any:
+    def _drive(self, gen: Any, interval: float | None = None, timeout: float | None = None) -> Any:
         deadline = None if timeout is None else monotonic() + timeout
         descriptor = self.pgconn.socket
         try:

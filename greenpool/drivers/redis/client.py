@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import sys
+import weakref
 from functools import partial
 from time import monotonic
 from typing import Any
 
 import redis
 from greenlet import getcurrent
+from redis.client import Monitor
 
 from greenpool.drivers.redis.connection import STREAMING, Tracked
 from greenpool.holders import current_holder
 from greenpool.lane import Asleep
+from greenpool.multiplex import Borrowing
 from greenpool.native import LOCK
 from greenpool.pool import Pool
 
 # They only act on later commands, which would go out on other connections and quietly do the wrong thing.
-_NEED_A_LEASE = ("SELECT", "MULTI", "WATCH")
+_NEED_A_LEASE = (
+    *("SELECT", "MULTI", "WATCH", "AUTH", "READONLY", "READWRITE", "ASKING", "SCRIPT DEBUG"),
+    *("CLIENT CACHING", "CLIENT NO-EVICT", "CLIENT NO-TOUCH", "CLIENT TRACKING"),
+)
 
 
 class ConnectionPool(redis.ConnectionPool):
@@ -67,10 +75,31 @@ class ConnectionPool(redis.ConnectionPool):
                     borrowing.finish(broken=True)
                     continue
             connection.borrowing = borrowing
+            # redis-py gives no other sign that an object takes a connection for life.
+            if sys._getframe(1).f_code.co_name == "__init__":
+                self._hand_to(sys._getframe(1).f_locals.get("self"), connection, borrowing)
             return connection
 
+    def _hand_to(self, owner: object, connection: Tracked, borrowing: Borrowing) -> None:
+        """A monitor or a single-connection client keeps it until it is closed or collected, whoever made it."""
+        if isinstance(owner, Monitor | redis.Redis):
+            borrowing.pin()
+        if isinstance(owner, Monitor):  # it has no finalizer of its own
+            weakref.finalize(owner, self._take_back, connection, borrowing).atexit = False
+
+    def _take_back(self, connection: Tracked, borrowing: Borrowing) -> None:
+        if connection.borrowing is borrowing:
+            self.release(connection)
+
+    def make_connection(self) -> Any:
+        """A connection that is the caller's own: the pool neither counts nor lends it."""
+        return self.connection_class(**self.connection_kwargs)
+
+    def owns_connection(self, connection: Any) -> bool:
+        return bool(connection.pid == os.getpid())
+
     def release(self, connection: Any) -> None:
-        borrowing, connection.borrowing = connection.borrowing, None
+        borrowing, connection.borrowing = getattr(connection, "borrowing", None), None
         if borrowing is None:
             return
         unfit = connection.owed != 0 or connection.dropped
@@ -90,7 +119,7 @@ class ConnectionPool(redis.ConnectionPool):
         if useless:
             raise redis.RedisError(
                 f"{connection.last_change} would not apply to the next command, which borrows another connection. "
-                "Use pool.lease(), client.pipeline(), or a URL that names the database."
+                "Use pool.lease(), client.pipeline(), or an option of the pool, such as db or password."
             )
 
     def disconnect(self, inuse_connections: bool = True) -> None:
@@ -123,11 +152,6 @@ class Redis(redis.Redis):
     """A `redis.Redis` whose connections greenpool counts."""
 
     _greenpool_pool: Pool[Any] | None = None
-
-    def client(self) -> Any:
-        single = super().client()  # type: ignore[no-untyped-call]
-        single.connection.borrowing.pin()  # it has that connection until it is closed, whoever made it
-        return single
 
     def close(self) -> None:
         """Close a client made with `persistent=False`. Others may be using a persistent one, so it stays open."""

@@ -18,6 +18,8 @@ from greenpool.settings import NAMES, Settings, read
 
 SETTINGS = {"max_connections": "max_size", "timeout": "acquire_timeout"}  # as BlockingConnectionPool spells them
 ADDRESS = ("host", "port", "path", "db", "username", "password")
+# To other options None means the default. To these it means "check nothing" or "send nothing".
+_TAKE_NONE = ("ssl_cert_reqs", "driver_info", "lib_name", "lib_version")
 _READERS: dict[str, Any] = {**URL_QUERY_ARGUMENT_PARSERS, "port": int}
 
 
@@ -30,6 +32,8 @@ class RedisScheme:
         kind = given.pop("connection_class", in_url.pop("connection_class", redis.Connection))
         if redis.connection.AbstractConnection not in getattr(kind, "__mro__", ()):
             raise TypeError("connection_class must be a subclass of one of redis-py's connection classes")
+        if getattr(given.pop("maint_notifications_config", None), "enabled", False):
+            raise ValueError("maint_notifications_config must be disabled: they need redis-py's own pools")
         normal = Settings().updated(_take_settings(in_url, {}) | _take_settings(given, settings))
         keywords = _merge(_read_options(kind, in_url), _read_options(kind, given))
         # redis-py 8 gives up on any reply after 5 s, even that of a BLPOP which was told to wait longer.
@@ -50,10 +54,10 @@ def _read_address(address: str) -> dict[str, Any]:
         parsed: dict[str, Any] | None = parse_url(address)  # type: ignore[no-untyped-call]
     except ValueError:
         parsed = None  # its text can quote a piece of the password
-    if parsed is None or "#" in address or ("@" in parts.path and parts.scheme != "unix"):
+    if parsed is None or "#" in address or ("@" in parts.path and (parts.scheme != "unix" or parts.netloc)):
         raise ValueError(f"{urls.ESCAPE}, and the port as a number")
     if parts.scheme == "unix":
-        if parts.hostname:
+        if parts.netloc.rpartition("@")[2]:
             raise ValueError("a unix:// URL has no host, so its path follows three slashes: unix:///run/redis.sock")
     elif unquote(parts.path).strip("/") and "db" not in parsed:
         raise ValueError("the URL's path must be the number of a database")
@@ -87,8 +91,7 @@ def _defaults(kind: type) -> dict[str, Any]:
 def _read_options(kind: type, options: Mapping[str, Any]) -> dict[str, Any]:
     defaults = _defaults(kind)
     urls.refuse_unknown(options, defaults, "Redis")
-    # None asks for the default, but to `ssl_cert_reqs` it means that certificates go unchecked.
-    stated = {name: value for name, value in options.items() if value is not None or name == "ssl_cert_reqs"}
+    stated = {name: value for name, value in options.items() if value is not None or name in _TAKE_NONE}
     return {name: _read_value(name, value, defaults[name]) for name, value in stated.items()}
 
 
