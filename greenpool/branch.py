@@ -12,7 +12,7 @@ from greenpool import forking, upkeep
 from greenpool.budget import budget
 from greenpool.errors import PoolFull
 from greenpool.holders import Holder, current_holder
-from greenpool.home import Home
+from greenpool.home import TICK, Home
 from greenpool.lane import Lane
 from greenpool.native import LOCK
 from greenpool.settings import UNLIMITED, Settings
@@ -152,10 +152,13 @@ class AwakeKeys(OrderedDict[Branch, None]):
     """The persistent keys that have a branch, longest awake first, and `max_keys` over them."""
 
     limit: float = 20_000
+    _all_busy_at = -UNLIMITED
 
     def make_room(self, error: type[PoolFull] = PoolFull) -> None:
         with LOCK:
-            for _ in range(len(self)):
+            # Just after a search has found them all busy, look only at a few, so that refusing stays quick.
+            thorough = monotonic() - self._all_busy_at > TICK
+            for _ in range(len(self) if thorough else min(len(self), 16)):
                 if len(self) < self.limit:
                     return
                 branch = next(iter(self))
@@ -164,6 +167,8 @@ class AwakeKeys(OrderedDict[Branch, None]):
                 else:
                     branch.evict()
             if len(self) >= self.limit:
+                if thorough:
+                    self._all_busy_at = monotonic()
                 current_holder().refusals += 1
                 raise error(f"{len(self)} keys are in use at this moment, and max_keys is {self.limit}")
 

@@ -22,6 +22,7 @@ class Holder:
         "claims",
         "depth",
         "ended_well",
+        "generators",
         "greenlet",
         "home",
         "is_listening",
@@ -37,6 +38,8 @@ class Holder:
         self.home: Home | None = None
         self.claims: dict[object, Claim] = {}
         self.depth = 0
+        # By depth, the scopes that generators have opened. None stands for one that ended before those inside it.
+        self.generators: dict[int, object] | None = None
         self.throws = 0
         self.refusals = 0  # how often a pool has had no room for it; frameworks swallow the errors
         self.ended_well = False
@@ -54,12 +57,12 @@ class Holder:
         frames = walk_tb(error.__traceback__)
         return self.throws != earlier_throws or any(frame.f_code in handlers for frame, _ in frames)
 
-    def end_claims(self, above: int, interrupted: bool) -> None:
+    def end_claims(self, above: int, interrupted: bool, inline: bool = True) -> None:
         """End every claim that was made in more than `above` scopes."""
         due = [claim for claim in self.claims.values() if claim.depth > above]
         try:
             while due:
-                due.pop().end(interrupted)
+                due.pop().end(interrupted, inline)
         except BaseException:
             # An interrupted reset must not strand the others, and the caller should not wait for them.
             for claim in due:

@@ -64,7 +64,8 @@ class Home:
             self._root = self._root.parent
 
     def is_here(self) -> bool:
-        return self.thread is None or self.thread == thread_id()
+        # A thread that has ended passes its id on.
+        return self.thread is None or (self.thread == thread_id() and not self._root.dead)
 
     def or_current(self) -> Home:
         """Where to run clean-up that needs no hub in particular. Another thread's may be idle or gone."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -109,8 +108,15 @@ def connect_failed(slot: Slot, failure: BaseException, now: float) -> None:
 
 def twin(error: BaseException) -> BaseException:
     """One exception object raised in many greenlets would collect all their tracebacks."""
-    other = type(error).__new__(type(error), *error.args)
-    other.__dict__.update({name: copy.copy(value) for name, value in vars(error).items()})
+    try:
+        other = type(error).__new__(type(error), *error.args)
+    except TypeError:
+        return error
+    other.args = error.args
+    for name, value in vars(error).items():
+        vars(other)[name] = value.copy() if isinstance(value, dict | list | set) else value
+    if isinstance(other, OSError) and isinstance(error, OSError) and error.filename is not None:
+        other.filename = error.filename
     other.__cause__ = error.__cause__
     return other.with_traceback(error.__traceback__)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import hashlib
 import itertools
@@ -13,7 +14,7 @@ import sys
 import types
 import weakref
 from collections.abc import Mapping
-from datetime import date, time, timedelta
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from pathlib import PurePath
 from typing import Any
@@ -25,7 +26,7 @@ from greenpool.native import LOCK
 _SALT = os.urandom(32)
 
 SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
-_BY_REPR = (str, int, float, bytes, enum.Enum, PurePath, Decimal, UUID, date, time, timedelta)
+_BY_REPR = (str, int, float, bytes, enum.Enum, PurePath, Decimal, UUID, datetime, date, time, timedelta)
 _BARE_SUFFIX = re.compile(r"[A-Za-z_][\w.\-]*", re.ASCII)
 
 
@@ -95,9 +96,13 @@ def _find_token(value: object) -> tuple[Token, bool]:
 
 
 def _is_lasting(value: object) -> bool:
-    """Whether it has a name in a module, or has outlived an earlier call."""
-    if isinstance(value, types.MethodType):
+    """Whether it is a value, such as an ObjectId, has a name in a module, or has outlived an earlier call."""
+    if isinstance(value, types.MethodType | types.BuiltinMethodType):
         value = value.__self__
+        if isinstance(value, types.ModuleType):
+            return True
+    elif type(value).__eq__ is not object.__eq__:
+        return True
     found: object = sys.modules.get(getattr(value, "__module__", None) or "")
     for part in str(getattr(value, "__qualname__", "")).split("."):
         found = getattr(found, part, None)
@@ -106,6 +111,15 @@ def _is_lasting(value: object) -> bool:
     if type(value).__weakrefoffset__:
         _passed_before[id(value)] = value
     return False
+
+
+def snapshot(value: Any) -> Any:
+    """A copy of the containers in `value`, so that what a key was made from cannot change under it."""
+    if type(value) is dict:
+        return {name: snapshot(item) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(snapshot, value))
+    return copy.copy(value) if isinstance(value, dict | list | set) else value
 
 
 class Suffix:

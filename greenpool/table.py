@@ -16,7 +16,7 @@ from greenpool import factories, plugins
 from greenpool import settings as known_settings
 from greenpool.branch import awake
 from greenpool.interfaces import IDriver, IMultiplexer, Recipe
-from greenpool.keys import SCALARS, Fingerprint, Suffix
+from greenpool.keys import SCALARS, Fingerprint, Suffix, snapshot
 from greenpool.lease import Proxy
 from greenpool.multiplex import SharedPool
 from greenpool.native import LOCK
@@ -140,7 +140,7 @@ class _Call(tuple[Any, ...]):
 
 def _read_callable(factory: Callable[..., Any], options: dict[str, Any], settings: dict[str, Any]) -> Recipe:
     label = factories.label_of(factory)
-    arguments = {name: value for name, value in options.items() if name not in factories.HOOKS}
+    arguments = {name: snapshot(value) for name, value in options.items() if name not in factories.HOOKS}
     hooks = [options.get(name) for name in factories.HOOKS]
     _check_arguments(factory, label, arguments)
     call = _Call((partial(factory, **arguments), *hooks))

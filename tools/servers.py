@@ -162,10 +162,17 @@ class ReplicaSet:
         self._stack.close()
 
 
+class Router(Mongos):
+    def __init__(self, config: ReplicaSet) -> None:
+        self.balancer_port = free_port()
+        balanced = ("--setParameter", f"loadBalancerPort={self.balancer_port}")
+        super().__init__("--configdb", f"config/{config.hosts}", *balanced)
+
+
 @contextlib.contextmanager
-def sharded_cluster(routers: int) -> Iterator[list[Mongos]]:
+def sharded_cluster(routers: int) -> Iterator[list[Router]]:
     """Routers in front of one server that is both the config server and the shard."""
     with ReplicaSet(1, "config", "--configsvr") as config, contextlib.ExitStack() as stack:
-        started = [stack.enter_context(Mongos("--configdb", f"config/{config.hosts}")) for _ in range(routers)]
+        started = [stack.enter_context(Router(config)) for _ in range(routers)]
         started[0].run("transitionFromDedicatedConfigServer")
         yield started

@@ -3,7 +3,8 @@ import functools
 import gc
 import smtplib
 import weakref
-from datetime import timedelta
+from datetime import datetime, timedelta
+from ipaddress import ip_address
 
 import pytest
 
@@ -183,3 +184,21 @@ def test_bad_input_is_named_shows_no_secret_and_leaves_nothing(target, options, 
 def test_a_pool_of_ones_own_refuses_an_unknown_setting():
     with pytest.raises(TypeError, match="did you mean 'max_size'"):
         Pool(Client, maxsize=3)
+
+
+def test_changing_an_argument_later_changes_no_pool():
+    config = {"users": ["ann"]}
+    pool = get_pool(dict, config=config)
+    config["users"][0] = "bob"
+    assert get_pool(dict, config=config) is not pool
+    assert lease_once(pool) == {"config": {"users": ["ann"]}}
+
+
+def test_times_of_one_day_are_distinct():
+    assert get_pool(dict, at=datetime(2027, 1, 4, 9)) is not get_pool(dict, at=datetime(2027, 1, 4, 17))
+
+
+def test_keys_with_value_objects_keep_their_connections(factory):
+    for number in [*range(20)] * 2:
+        lease_once(get_pool(factory, suffix={"network": ip_address(number)}))
+    assert len(factory.made) == 20

@@ -1,3 +1,4 @@
+import contextlib
 import threading
 
 import greenlet
@@ -203,3 +204,41 @@ def test_an_earlier_tracer_goes_on_working_and_is_put_back(factory):
         assert greenlet.gettrace() is earlier
     finally:
         greenlet.settrace(None)
+
+
+@scope
+def rows(pool, count):
+    connection = pool.current()
+    for _ in range(count):
+        yield connection
+
+
+def test_a_generator_that_ends_first_takes_no_lease_from_one_that_goes_on(factory):
+    first, second = Pool(factory), Pool(factory)
+    short, long = rows(first, 1), rows(second, 2)
+    next(short), next(long)
+    assert list(short) == []
+    assert second.stats().in_use == 1
+    assert [connection.closed for connection in long] == [False]
+    assert (first.stats().idle, second.stats().idle) == (1, 1)
+
+
+@pytest.mark.parametrize("enclosed", [True, False])
+def test_dropping_a_generator_leaves_a_later_scope_alone(factory, enclosed):
+    first, second = Pool(factory), Pool(factory)
+    with scope() if enclosed else contextlib.nullcontext():
+        its_own = next(dropped := rows(first, 2))
+    with scope():
+        mine = second.current()
+        dropped.close()
+        assert second.current() is mine
+        assert second.stats().in_use == 1
+    eventually(lambda: its_own.closed)
+    assert (first.stats().in_use, second.stats().in_use) == (0, 0)
+
+
+def test_a_dropped_generator_does_no_work_on_its_connection(factory):
+    pool = Pool(factory, reset=lambda _: pytest.fail("a finalizer must not reset"))
+    connection = next(rows(pool, 2))
+    assert pool.stats().in_use == 0
+    eventually(lambda: connection.closed)

@@ -24,6 +24,7 @@ URL = f"mongodb://ann:{SECRET}@127.0.0.1:1/shop"
         (f"mongo://ann:{SECRET}@127.0.0.1:1", {}, (InvalidURI, ValueError), "scheme 'mongo'"),
         (f"{URL}?tsl=true", {}, ConfigurationError, "'tsl'"),
         (f"{URL}?tls=yes", {}, ValueError, "tls"),
+        (f"{URL}?tls=true", {"ssl": False}, ConfigurationError, "twice"),
         (f"{URL}?tls", {}, InvalidURI, "key=value"),
         (f"{URL}?w=1,tlsCertificateKeyFilePassword={SECRET}", {}, InvalidURI, "key=value"),
         (URL, {"maxPoolSiez": 5}, ConfigurationError, "did you mean 'maxpoolsize'"),

@@ -37,6 +37,7 @@ def test_every_spelling_of_one_option_is_one_key():
     assert client is MongoClient(URL, max_size=20, retryWrites=False, connect=False)
     assert client is MongoClient(f" {URL.replace('mongodb', 'MongoDB')}?MAXPOOLSIZE=20&retryWrites=false\n")
     assert client.options.pool_options.max_pool_size == 20
+    assert MongoClient("mongodb://a?appName=ann@laptop") is MongoClient("a", appname="ann@laptop")
     assert MongoClient(["b:1", "A:1"]) is MongoClient("mongodb://a:1,b:1") is MongoClient("a,b", "1")
 
 
@@ -239,6 +240,29 @@ def test_a_drain_lets_a_lease_finish(connect):
         assert connection_id(client) == own
     closing.result()
     assert pool.stats().open == 0
+
+
+def test_closing_does_not_wait_for_a_cursor(connect, name):
+    things = connect()[name].things
+    things.insert_many({} for _ in range(10))
+    next(cursor := things.find(cursor_type=pymongo.CursorType.EXHAUST, batch_size=2))
+    Task(get_pool(things.database.client).close, timeout=100).result()
+    with pytest.raises(pymongo.errors.PyMongoError):
+        list(cursor)
+
+
+def test_a_key_that_has_slept_still_knows_its_servers(connect, admin, name):
+    client = connect(max_idle=0.05)
+    address = client.address
+    connection_id(client)
+    eventually(lambda: server_connections(admin, name) == 0)
+    assert client.primary == address
+
+
+def test_a_key_that_is_finding_its_servers_counts_as_busy(connect):
+    greenpool.configure(max_keys=2)
+    errors = [task.join().error for task in [Task(lambda n: connection_id(connect(suffix=n)), n) for n in range(8)]]
+    assert all(isinstance(error, PoolFull | None) for error in errors)
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])

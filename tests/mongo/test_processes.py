@@ -147,3 +147,32 @@ def test_native_threads_with_hubs_of_their_own_share_the_key(run, first_user):
         """,
         first_user,
     )
+
+
+@green
+def test_what_a_thread_drops_before_its_hub_stops_is_cleaned_up_by_another(run):
+    run(
+        """
+        import pymongo
+        from greenpool.native import thread
+        things.insert_many({{"_id": number}} for number in range(10))
+        finished, hold = [], thread.allocate_lock()
+        hold.acquire()
+
+        def native():
+            session = client.start_session()
+            session.start_transaction()
+            things.delete_one({{"_id": 0}}, session=session)
+            next(things.find(batch_size=2))
+            del session
+            finished.append(True)
+            hold.acquire()
+
+        thread.start_new_thread(native, ())
+        eventually(lambda: finished)
+        with pymongo.timeout(15):
+            assert things.delete_one({{"_id": 0}}).deleted_count == 1
+            for _ in range(6):
+                next(things.find(cursor_type=pymongo.CursorType.EXHAUST, batch_size=2))
+        """
+    )

@@ -3,9 +3,12 @@ import socket
 import dns.rdata
 import dns.resolver
 import pytest
+from pymongo.driver_info import DriverInfo
 from pymongo.errors import ConfigurationError
 
 from greenpool import MongoClient
+from tests.mongo.support import server_connections
+from tests.support import eventually
 from tools.servers import HOST
 
 URL = "mongodb+srv://cluster.greenpool.test/?tls=false&directConnection=false"
@@ -32,6 +35,7 @@ def records(monkeypatch, mongo):
     getaddrinfo = socket.getaddrinfo
     monkeypatch.setattr(dns.resolver, "resolve", resolve)
     monkeypatch.setattr(socket, "getaddrinfo", lambda host, *args, **kwargs: getaddrinfo(HOST, *args, **kwargs))
+    resolve.zone = zone
     return asked
 
 
@@ -50,3 +54,13 @@ def test_an_unknown_name_is_pymongos_error_and_is_asked_again(records):
         with pytest.raises(ConfigurationError, match="DNS"):
             client.admin.command("ping")
         assert records
+
+
+def test_a_key_wakes_while_dns_is_down_and_keeps_its_metadata(records, admin, name):
+    client = MongoClient(URL, appname=name, max_idle=0.05)
+    client.append_metadata(DriverInfo("library", "1"))
+    client.admin.command("ping")
+    eventually(lambda: server_connections(admin, name) == 0)
+    dns.resolver.resolve.zone.clear()
+    assert client.admin.command("ping")["ok"]
+    assert client.options.pool_options.metadata["driver"]["name"].endswith("|library")

@@ -4,6 +4,7 @@ import time
 import pymongo
 import pytest
 from pymongo.errors import OperationFailure, PyMongoError
+from pymongo.server_api import ServerApi
 
 from greenpool import get_pool
 from greenpool.drivers.mongo.sessions import GRACE
@@ -44,6 +45,13 @@ def test_a_holder_that_dies_with_its_session_still_referenced_is_rolled_back(acc
     with pytest.raises(PyMongoError):
         session.commit_transaction()
     assert accounts.find_one()["balance"] == 1
+
+
+def test_under_a_strict_server_api_too(accounts, connect, admin):
+    strict = connect(server_api=ServerApi("1", strict=True))[accounts.database.name].accounts
+    session = Task(begin, strict).result()
+    assert_rolled_back_and_writable(accounts, admin)
+    assert session.in_transaction
 
 
 def test_the_rollback_does_not_queue_behind_writers_that_it_blocks(accounts, admin):

@@ -1,8 +1,13 @@
+import contextlib
+import socket
+import struct
+
 import pytest
 
+import greenpool
 from greenpool import MongoClient, get_pool
 from tests.support import Task, eventually, run_all, until_stats
-from tools.servers import sharded_cluster
+from tools.servers import HOST, sharded_cluster
 
 
 @pytest.fixture(scope="module")
@@ -45,3 +50,65 @@ def test_an_abandoned_transaction_is_ended_through_its_router(things):
     session = things.database.client.start_session()
     Task(lambda: (session.start_transaction(), things.update_one({}, {"$inc": {"n": 5}}, session=session))).result()
     assert Task(things.find_one_and_update, {}, {"$inc": {"n": 1}}).result()["n"] == 0
+
+
+def test_leases_over_two_routers_do_not_deadlock_under_a_cap(things):
+    greenpool.configure(max_connections=2)
+
+    def work(_):
+        with get_pool(things.database.client).lease():
+            return [things.find_one() for _ in range(10)]
+
+    assert run_all(12, work, timeout=20) == [[None] * 10] * 12
+
+
+@pytest.fixture
+def balanced(routers, name):
+    """A collection behind a load balancer, which tells the router of each client in a PROXY v2 header."""
+
+    def relay(source, sink):
+        with contextlib.suppress(OSError, EOFError):
+            while data := source.recv(65536):
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+
+    def forward(client, port):
+        with client, socket.create_connection((HOST, routers[0].balancer_port)) as router:
+            addresses = socket.inet_aton(HOST) * 2 + struct.pack("!HH", port, routers[0].balancer_port)
+            router.sendall(b"\r\n\r\n\x00\r\nQUIT\n\x21\x11" + struct.pack("!H", len(addresses)) + addresses)
+            replies = Task(relay, router, client)
+            relay(client, router)
+            replies.join()
+
+    def accept():
+        while True:
+            client, (_, port) = listener.accept()
+            Task(forward, client, port)
+
+    with socket.create_server((HOST, 0)) as listener:
+        accepting = Task(accept)
+        client = MongoClient(HOST, listener.getsockname()[1], loadBalanced=True, maxPoolSize=2)
+        client[name].things.insert_many({} for _ in range(20))
+        yield client[name].things
+        accepting.interrupt()
+        accepting.join()
+
+
+def test_behind_a_load_balancer_cursors_and_transactions_keep_their_connections(balanced):
+    client = balanced.database.client
+    pool = get_pool(client)
+    next(cursor := balanced.find(batch_size=2))
+    with client.start_session() as session, session.start_transaction():
+        balanced.insert_one({}, session=session)
+        assert pool.stats().in_use == 2
+        assert len(list(cursor)) == 19
+    until_stats(pool, in_use=0)
+    assert balanced.count_documents({}) == 21
+
+
+def test_behind_a_load_balancer_an_abandoned_transaction_frees_its_connection(balanced):
+    session = balanced.database.client.start_session()
+    Task(lambda: (session.start_transaction(), balanced.insert_one({}, session=session))).result()
+    until_stats(get_pool(balanced.database.client), in_use=0)
+    session.end_session()
+    assert balanced.count_documents({}) == 20

@@ -121,7 +121,14 @@ def test_while_the_callable_fails_open_connections_go_on_serving(guarded, add_us
         who(client)
 
 
-def test_fetching_keys_for_decryption_never_waits_on_the_callers_pool(mongo, admin, name):
+def test_the_callables_own_error_reaches_every_caller_whole(guarded, tmp_path):
+    client = MongoClient(guarded.url, credentials=(tmp_path / "secret").read_text)
+    errors = [task.join().error for task in [Task(who, client) for _ in range(3)]]
+    assert {(type(error), error.filename) for error in errors} == {(FileNotFoundError, str(tmp_path / "secret"))}
+
+
+@pytest.mark.parametrize("size", [1, None])
+def test_fetching_keys_for_decryption_never_waits_on_the_callers_pool(mongo, admin, name, size):
     greenpool.configure(max_connections=1)
     kms, vault = {"local": {"key": os.urandom(96)}}, f"{name}.keys"
     with ClientEncryption(kms, vault, admin, admin.codec_options) as encryption:
@@ -129,5 +136,5 @@ def test_fetching_keys_for_decryption_never_waits_on_the_callers_pool(mongo, adm
         card = encryption.encrypt("4111", algorithm, encryption.create_data_key("local"))
     admin[name].cards.insert_one({"card": card})
     automatic = AutoEncryptionOpts(kms, vault, bypass_auto_encryption=True)
-    client = MongoClient(mongo.url, maxPoolSize=1, auto_encryption_opts=automatic)
+    client = MongoClient(mongo.url, maxPoolSize=size, auto_encryption_opts=automatic)
     assert run_all(5, lambda _: client[name].cards.find_one()["card"], timeout=20) == ["4111"] * 5

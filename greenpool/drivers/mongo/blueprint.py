@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import copy
 import os
+import sys
 import weakref
 from typing import Any
 
 from pymongo import monitoring
 from pymongo.client_options import _parse_ssl_options
+from pymongo.driver_info import DriverInfo
+from pymongo.errors import ConfigurationError
 from pymongo.synchronous.mongo_client import MongoClient
 
 from greenpool.drivers.mongo import patching, seam
 from greenpool.drivers.mongo.credentials import RotatingCredentials
 from greenpool.drivers.mongo.options import Target, settings_as_keywords
 from greenpool.keys import Fingerprint
-from greenpool.settings import Settings
+from greenpool.settings import UNLIMITED, Settings
 
 # Options that monitors never look at. Any other, those of later PyMongo releases too, sets deployments apart.
 _PER_KEY = frozenset(
@@ -43,6 +46,11 @@ class Blueprint:
     def __init__(self, target: Target, settings: Settings, shared: bool) -> None:
         self.target = target
         self.keywords = target.keywords | settings_as_keywords(settings)
+        if "auto_encryption_opts" in self.keywords and settings.max_size == UNLIMITED:
+            # With no limit PyMongo would fetch keys through the caller's own pool, which may be under a cap.
+            self.keywords["maxpoolsize"] = sys.maxsize
+        self._appended: list[DriverInfo] = []
+        self._resolved = False
         self.credentials = target.credentials and RotatingCredentials(target.credentials)
         patching.check_tls(self.keywords, target.is_srv)
         self._adopt(self._make_template())
@@ -68,14 +76,28 @@ class Blueprint:
     def _adopt(self, template: Template) -> None:
         options: Any = template.options
         options._ClientOptions__auto_encryption_opts = self.keywords.get("auto_encryption_opts")
-        self.pool_options = self.credentials.apply(template) if self.credentials else options.pool_options
-        self.template = template
+        if self.credentials:
+            self.credentials.apply(template)
+        for driver_info in self._appended:
+            template.append_metadata(driver_info)
+        self.template, self.pool_options = template, options.pool_options
+
+    def append_metadata(self, driver_info: DriverInfo) -> None:
+        if driver_info not in self._appended:
+            self.template.append_metadata(driver_info)
+            self._appended.append(driver_info)
 
     def resolve(self) -> None:
         """Look up the SRV and TXT records. This blocks."""
         template = self._make_template()
-        template._resolve_srv()
+        try:
+            template._resolve_srv()
+        except ConfigurationError:
+            if not self._resolved:
+                raise
+            return  # a key that wakes while DNS is down has the hosts that it knew
         self._adopt(template)
+        self._resolved = True
 
     def read_tls_files(self) -> Any:
         """Make a new TLS context for new connections, and return it."""

@@ -22,11 +22,12 @@ from greenpool.multiplex import SharedBranch
 from greenpool.native import LOCK
 from greenpool.pool import Pool
 from greenpool.settings import UNLIMITED, Settings
-from greenpool.waiting import Errand
+from greenpool.waiting import Errand, poll
 
 # Monitors outlast their last key's connections by `max_idle`, within these bounds, so that a key which
 # is used now and then does not discover its servers again each time.
 LEAST_LINGER, MOST_LINGER = 2.0, 60.0
+REDISCOVERY = 2.0
 
 
 class MongoBranch(SharedBranch):
@@ -48,9 +49,17 @@ class MongoBranch(SharedBranch):
         self.is_eager = False
         self.deployment = deployment.join(self, blueprint)
 
-    def open(self) -> View:
+    def open(self, to_describe: bool = False) -> View:
         """Start the deployment if no other key has. This blocks."""
-        shared = self.deployment.open(self.blueprint)
+        opening = object()
+        try:
+            self.selections[id(opening)] = None  # so that the key is not put to sleep meanwhile
+            shared = self.deployment.open(self.blueprint)
+            if to_describe and self.tally.created:
+                # A key that has slept must not tell a health check that its servers are gone.
+                poll(self.home, shared.has_heard_from_all, monotonic() + REDISCOVERY)
+        finally:
+            self.selections.pop(id(opening), None)
         if self.view is None:
             self.view = View(self, self.blueprint, shared)
         if self._wants_every_server:
@@ -93,6 +102,12 @@ class MongoBranch(SharedBranch):
     def close(self) -> None:
         self.transactions.closing = True
         super().close()
+
+    def close_sockets(self) -> None:
+        super().close_sockets()
+        for pool in list(self.server_pools.values()):
+            for borrowing in list(pool.pinned.values()):
+                pool.lane.revoke(borrowing)  # a cursor may never be read to its end
 
     def revoke(self, holder: Holder | None = None) -> None:
         super().revoke(holder)

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self, TypeVar, cast
 
 from bson.codec_options import TypeRegistry
 from greenlet import getcurrent
+from pymongo.driver_info import DriverInfo
 from pymongo.synchronous.database import Database
 from pymongo.synchronous.encryption import _Encrypter
 from pymongo.synchronous.mongo_client import MongoClient as PyMongoClient
@@ -21,7 +22,6 @@ from greenpool.drivers.mongo.sessions import Session
 from greenpool.drivers.mongo.view import KeyTopology
 from greenpool.errors import PoolClosed
 from greenpool.holders import current_holder
-from greenpool.home import current_home
 from greenpool.multiplex import SharedPool
 from greenpool.native import LOCK
 
@@ -123,7 +123,7 @@ class MongoClient(BatchingClient[Document]):
         client._driver.budgeted = False
         return client
 
-    def _get_topology(self) -> Any:
+    def _get_topology(self, to_describe: bool = False) -> Any:
         try:
             branch: Any = self._greenpool_pool._branches[getcurrent()._greenpool_holder.home]  # type: ignore[attr-defined]
         except (AttributeError, KeyError):
@@ -131,12 +131,12 @@ class MongoClient(BatchingClient[Document]):
         if branch is None:
             branch = self._greenpool_pool._branch(current_holder())
         branch.used = True
-        return branch.view or branch.open()
+        return branch.view or branch.open(to_describe)
 
     @property
     def _topology(self) -> Any:  # type: ignore[override]
         try:
-            return self._get_topology()
+            return self._get_topology(True)
         except PoolClosed:
             return KeyTopology(self._driver.blueprint)
 
@@ -170,12 +170,10 @@ class MongoClient(BatchingClient[Document]):
         if sys.is_finalizing() or (pool._closed and not pool._branches):
             return
         super()._close_cursor_soon(cursor_id, address, conn_mgr)
-        if not driver.killing_cursors:
-            # The collector runs in any thread, even one whose hub never does.
-            homes = [home for home in list(pool._branches) if home is not None]
-            home = next((home for home in homes if home.is_here()), None) or next(iter(homes), None) or current_home()
-            home.soon(lambda: home.spawn(lambda: driver.kill_dead_cursors(pool)))
-            driver.killing_cursors = True
+        driver.kill_dead_cursors_soon(pool)
+
+    def append_metadata(self, driver_info: DriverInfo) -> None:
+        self._driver.blueprint.append_metadata(driver_info)
 
     def close(self) -> None:
         """Close a client made with `persistent=False`. Others may be using a persistent one, so it stays open."""

@@ -1,6 +1,5 @@
 """Credentials that a callable supplies anew for each connection."""
 
-import copy
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -31,13 +30,11 @@ class RotatingCredentials:
         self._ask = ask
         self._latest: tuple[tuple[str, str] | None, Any] = (None, None)
 
-    def apply(self, template: Any) -> PoolOptions:
-        """The template's pool options, with credentials that come from the callable."""
+    def apply(self, template: Any) -> None:
+        """Have the template's credentials come from the callable."""
         self._database, self._options = template._default_database_name, template.options._options
         self._latest = (None, None)
-        options: PoolOptions = copy.copy(template.options.pool_options)
-        options.__class__ = _Options
-        return options
+        template.options.pool_options.__class__ = _Options
 
     def _fetch(self) -> Any:
         try:

@@ -114,6 +114,10 @@ class SharedTopology(Topology):
         self.snapshot: tuple[Any, dict[Any, Any]] = (self._description, {})
         self.changed = changed
 
+    def has_heard_from_all(self) -> bool:
+        servers = self.snapshot[0].server_descriptions().values()
+        return all(server.is_server_type_known or server.error for server in servers)
+
     def _update_servers(self) -> None:
         super()._update_servers()
         if self._is_green:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
+from functools import partial
 from typing import Any
 
 import pymongo
@@ -17,6 +19,7 @@ from greenpool.drivers.mongo.deployment import forget_tls_session
 from greenpool.drivers.mongo.errors import ERRORS
 from greenpool.errors import PoolError
 from greenpool.holders import current_holder
+from greenpool.home import Home, current_home
 from greenpool.interfaces import IMultiplexer
 from greenpool.multiplex import permit_source
 
@@ -31,7 +34,7 @@ class MongoDriver:
         self.blueprint = blueprint
         self.budgeted = True
         self.dead_cursors: list[Any] = []
-        self.killing_cursors = False
+        self._asked_to_kill: weakref.WeakSet[Home] = weakref.WeakSet()
         self._forks = forking.forks
 
     def make_client(self, pool: Any) -> Any:
@@ -43,7 +46,7 @@ class MongoDriver:
 
     def make_branch(self, pool: Any, home: Any) -> Any:
         if self._forks != forking.forks:
-            self._forks, self.killing_cursors = forking.forks, False
+            self._forks = forking.forks
             self.dead_cursors.clear()  # they are the parent's to kill
         return MongoBranch(pool, home, self.blueprint, self.budgeted)
 
@@ -51,10 +54,19 @@ class MongoDriver:
         remaining = _csot.remaining()
         return remaining and max(remaining, 0)
 
+    def kill_dead_cursors_soon(self, pool: Any) -> None:
+        """Asks every home of the key: the collector runs in any thread, even one whose hub never runs again."""
+        for home in list(pool._branches) or [current_home()]:
+            if home not in self._asked_to_kill:
+                home.soon(partial(home.spawn, partial(self.kill_dead_cursors, pool)))
+                self._asked_to_kill.add(home)
+
     def kill_dead_cursors(self, pool: Any) -> None:
-        self.killing_cursors = False
-        with contextlib.suppress(PoolError):
-            pool.client._process_kill_cursors()
+        self._asked_to_kill.discard(current_home())
+        with contextlib.suppress(PoolError, PyMongoError):
+            if self.dead_cursors:
+                pool.client._get_topology()  # if the key cannot wake, they stay queued
+                pool.client._process_kill_cursors()
 
     def before_close(self, pool: Any, timeout: float) -> None:
         branch = pool._branches.get(current_holder().home)

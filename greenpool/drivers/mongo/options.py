@@ -61,6 +61,8 @@ def read(
     batch = _checked("batch", "batch", _tidy("batch", batch, _boolean), _boolean)
     keywords, values = _validate(in_url)
     keywords_given, values_given = _validate(given)
+    # A keyword replaces the URL's option of the same name. Under its other name it must agree.
+    _validate({name.lower(): value for name, value in (in_url | given).items() if name.lower() in ("tls", "ssl")})
     keywords |= keywords_given
     values |= values_given
     if credentials is not None and not callable(credentials):
@@ -143,9 +145,9 @@ def _read_url(url: str, port: int) -> tuple[dict[str, Any], dict[str, Any]]:
     if scheme.lower() not in ("mongodb", "mongodb+srv"):
         raise InvalidURI(f"unknown URL scheme {scheme!r}; use mongodb:// or mongodb+srv://")
     address, _, query = rest.partition("?")
-    hosts, slash, path = address.partition("/")
+    path = address.partition("/")[2]
     # An unescaped ? or / in a password would pass parts of it off as hosts, options or the database.
-    if "@" in path or ("@" in query.partition("=")[0]) or ("@" in query and "@" not in hosts and not slash):
+    if "@" in path or "@" in query.partition("=")[0]:
         raise InvalidURI(_ESCAPE)
     parsed = _discreetly("bad URL", _validate_uri, f"{scheme.lower()}://{address}", port)
     query = re.sub(r"([&;])\1+", r"\1", query).strip("&;")

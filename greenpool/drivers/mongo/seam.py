@@ -23,7 +23,7 @@ NAMES = {
     "pymongo.periodic_executor": "PeriodicExecutor._thread",
     "pymongo.pool_options": "PoolOptions._credentials PoolOptions._event_listeners PoolOptions._ssl_context "
     "PoolOptions._PoolOptions__credentials PoolOptions._PoolOptions__event_listeners "
-    "PoolOptions._PoolOptions__ssl_context",
+    "PoolOptions._PoolOptions__server_api PoolOptions._PoolOptions__ssl_context",
     "pymongo.read_preferences": "_MONGOS_MODES _ServerMode",
     "pymongo.socket_checker": "_HAVE_POLL",
     "pymongo.synchronous.client_session": "ClientSession._apply_to ClientSession._end_session "

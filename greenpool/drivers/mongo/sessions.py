@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from functools import partial
 from time import monotonic
@@ -9,15 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 import pymongo
 from pymongo.errors import PyMongoError
+from pymongo.server_api import ServerApi
 from pymongo.synchronous.client_session import ClientSession
 
 from greenpool import forking
 from greenpool.drivers.mongo import seam
 from greenpool.errors import PoolClosed, PoolError
 from greenpool.holders import Holder, current_holder
-from greenpool.home import Home, log
+from greenpool.home import Home, homes, log
 from greenpool.native import LOCK
 from greenpool.settings import UNLIMITED
+from greenpool.slots import Claim
 
 if TYPE_CHECKING:
     from greenpool.drivers.mongo.server_pool import ServerPool
@@ -31,9 +34,12 @@ NO_SUCH_TRANSACTION = 251
 class Transaction:
     """A transaction that may be open on a server."""
 
-    def __init__(self, server_session: Any, pool: ServerPool, starter: Holder) -> None:
+    def __init__(self, server_session: Any, connection: Any, starter: Holder) -> None:
         self.server_session = server_session
-        self.pool = pool
+        self.pool: ServerPool = connection.pool_ref()
+        self.pinned: Claim | None = None
+        if connection.pinned_txn:  # behind a load balancer
+            self.pinned = next((slot.claim for slot in list(self.pool.lane.slots) if slot.client is connection), None)
         self.starter = self.user = starter
         self.orphaned_at = UNLIMITED
         self.kill_at = UNLIMITED
@@ -48,6 +54,8 @@ class Transaction:
         if not self.abandoned:
             self.server_session.mark_dirty()
             self.kill_at, self.abandoned = 0, True
+            for home in list(homes):  # its own may be a thread's whose hub never runs again
+                home.watched[self.pool.branch.transactions] = None
 
 
 class Transactions:
@@ -72,6 +80,8 @@ class Transactions:
                     transaction.abandon()
             if transaction.kill_at <= now:
                 transaction.kill_at = UNLIMITED
+                if (pinned := transaction.pinned) and pinned.slot and pinned.slot.client.pinned_txn:
+                    pinned.lane.revoke(pinned)
                 due[transaction.pool].append(transaction)
         for pool, transactions in due.items():
             self._home.or_current().spawn(partial(self._kill, pool, transactions))
@@ -84,6 +94,11 @@ class Transactions:
             # A connection of its own, because those of the pool may all be waiting for these very locks.
             connection = pool.open_connection()
             try:
+                if (api := connection.opts.server_api) is not None:
+                    connection.opts = copy.copy(connection.opts)
+                    connection.opts._PoolOptions__server_api = ServerApi(
+                        api.version
+                    )  # a strict one has no such command
                 with pymongo.timeout(10):
                     connection.command("admin", {"killSessions": [t.server_session.session_id for t in transactions]})
                 failure = None
@@ -138,10 +153,9 @@ class Session(ClientSession):
             self._renew()
         super()._apply_to(command, is_retryable, read_preference, conn)
         if self.in_transaction:
-            pool = conn.pool_ref()
             if self._watched is None:
-                self._watched = Transaction(self._server_session, pool, self._starter)
-                pool.branch.transactions.add(self._watched)
+                self._watched = Transaction(self._server_session, conn, self._starter)
+                self._watched.pool.branch.transactions.add(self._watched)
             self._note_user(current_holder())
 
     def _finish_transaction_with_retry(self, command_name: str) -> dict[str, Any]:

@@ -97,7 +97,7 @@ class View(KeyTopology):
         usual = not any(deprioritized) and not _SERVER_SELECTION_LOGGER.isEnabledFor(logging.DEBUG)
         choice = self._choices.get((id(selector), address))
         if choice is not None and choice[0] is snapshot and usual:
-            return choice[2] if len(choice[2]) == 1 else _prefer_reserved(choice[2])
+            return choice[2] if len(choice[2]) == 1 else _prefer_held(choice[2])
         selection = _Selection(self._branch, self._shared)
         try:
             self._branch.selections[id(selection)] = None
@@ -111,7 +111,7 @@ class View(KeyTopology):
                 self._choices.clear()
             # The selector is kept so that its id is not reused.
             self._choices[id(selector), address] = (selection.snapshot, selector, servers)
-        return _prefer_reserved(servers)
+        return _prefer_held(servers)
 
     def handle_error(self, address: Any, err_ctx: Any) -> None:
         """Tell the topology what says something about the server. One key's wrong password does not."""
@@ -124,9 +124,13 @@ class View(KeyTopology):
             Errand(self._branch.home, lambda: self._shared.handle_error(address, err_ctx)).wait()
 
 
-def _prefer_reserved(servers: list[Any]) -> list[Server]:
-    reserved = current_holder().claims.get(RESERVED)
-    return (reserved and [each for each in servers if each.pool.lane is reserved.lane]) or servers
+def _prefer_held(servers: list[Any]) -> list[Server]:
+    """Those whose socket the caller has already. Under a cap, leases that each wait for a second one deadlock."""
+    claims = current_holder().claims
+    if not claims:
+        return servers
+    held = [claims[RESERVED].lane] if RESERVED in claims else [claim.lane for claim in claims.values()]
+    return [each for each in servers if each.pool.lane in held] or servers
 
 
 class _Selection(Topology):
