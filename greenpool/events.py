@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,7 @@ from greenlet import getcurrent
 
 from greenpool.holders import Holder, current_holder
 from greenpool.home import log
-from greenpool.native import LOCK
+from greenpool.native import LOCK, thread_id
 
 if TYPE_CHECKING:
     from greenpool.lane import Lane
@@ -36,18 +37,29 @@ class Event:
 Listener = Callable[[Event], object]
 
 listeners: dict[Listener, bool] = {}  # and whether its failure has been logged
+_collecting: int | None = None  # the thread in which the garbage collector is running
 
 
 def add_listener(listener: Listener) -> None:
     """Call `listener` with each `Event` of every pool in this process. Its exceptions reach nobody."""
     if not callable(listener):
         raise TypeError(f"listener must be callable, not {type(listener).__name__}")
+    if _note_collection not in gc.callbacks:
+        gc.callbacks.append(_note_collection)
     listeners.setdefault(listener, False)
 
 
 def remove_listener(listener: Listener) -> None:
     """Harmless if it is not listening."""
     listeners.pop(listener, None)
+    if not listeners and _note_collection in gc.callbacks:
+        gc.callbacks.remove(_note_collection)
+
+
+def _note_collection(phase: str, _: object) -> None:
+    """The collector can cut in anywhere, even where a listener's own lock is held."""
+    global _collecting
+    _collecting = thread_id() if phase == "start" else None
 
 
 def emit(lane: Lane, kind: Kind, seconds: float, holder: Holder | None = None, reason: str | None = None) -> None:
@@ -55,7 +67,8 @@ def emit(lane: Lane, kind: Kind, seconds: float, holder: Holder | None = None, r
     if lane.source.permits and kind != "timeout":
         return
     event = Event(kind, lane.branch.key, lane.branch.name, seconds, reason)
-    if LOCK._is_owned() or (holder is not None and holder.greenlet() is not getcurrent()):  # type: ignore[attr-defined]
+    for_another = holder is not None and holder.greenlet() is not getcurrent()
+    if for_another or _collecting == thread_id() or LOCK._is_owned():  # type: ignore[attr-defined]
         lane.home.spawn(partial(_deliver, event))
     else:
         _deliver(event)

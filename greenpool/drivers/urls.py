@@ -1,5 +1,6 @@
 """What the Redis and PostgreSQL URLs have in common."""
 
+import re
 from collections.abc import Iterable
 from urllib.parse import unquote
 
@@ -15,7 +16,9 @@ def split_query(url: str) -> tuple[str, dict[str, str]]:
     """The URL before its `?`, and its options by lower-case name, with their values still quoted."""
     address, _, query = url.partition("?")
     pairs = [pair.partition("=") for pair in query.split("&") if pair]
-    if not all(equals and unquote(name).isidentifier() for name, equals, _ in pairs):
+    port = re.search(r":([^:/@\]]*)$", address)
+    cut_password = "@" in query and port is not None and not port[1].isdigit()
+    if cut_password or not all(equals and unquote(name).isidentifier() for name, equals, _ in pairs):
         # Most likely the rest of a password, so none of it is shown.
         raise ValueError(f"{ESCAPE}, and each option as name=value")
     return address, {unquote(name).lower(): value for name, _, value in pairs}

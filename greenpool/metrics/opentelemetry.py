@@ -8,7 +8,6 @@ from functools import partial
 from opentelemetry.metrics import CallbackOptions, Meter, MeterProvider, Observation, get_meter
 
 from greenpool.events import Event, add_listener, remove_listener
-from greenpool.metrics.finalizers import outside_finalizers
 from greenpool.metrics.series import BUCKETS, MAX_NAMES, Series
 
 PREFIX = "db.client.connection."
@@ -42,14 +41,14 @@ def install(meter_provider: MeterProvider | None = None, *, max_names: int | str
         _made[meter_provider] = _Instruments(get_meter("greenpool", meter_provider=meter_provider))
     instruments = _made[meter_provider]
     instruments.series = instruments.series or series
-    add_listener(instruments.listener)
+    add_listener(instruments.record)
 
 
 def uninstall(meter_provider: MeterProvider | None = None) -> None:
     """Stop exporting. Harmless if `install` was not called."""
     instruments = _made.get(meter_provider)
     if instruments is not None:
-        remove_listener(instruments.listener)
+        remove_listener(instruments.record)
         instruments.series = None
 
 
@@ -64,7 +63,6 @@ class _Instruments:
         }
         self._timeouts = meter.create_counter(PREFIX + "timeouts", "{timeout}", "Waits that ended in PoolTimeout.")
         self._closed = meter.create_counter("greenpool.connection.closed", "{connection}", "Connections closed.")
-        self.listener = outside_finalizers(self.record)
 
     def record(self, event: Event) -> None:
         series = self.series

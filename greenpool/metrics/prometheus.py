@@ -11,7 +11,6 @@ from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histo
 
 from greenpool.events import Event, add_listener, remove_listener
 from greenpool.home import Home, current_home
-from greenpool.metrics.finalizers import outside_finalizers
 from greenpool.metrics.series import BUCKETS, MAX_NAMES, Series
 from greenpool.native import LOCK
 
@@ -29,14 +28,14 @@ def install(registry: CollectorRegistry = REGISTRY, *, max_names: int | str | No
         collector = _Collector(Series(max_names))
         registry.register(collector)
         _installed[registry] = collector
-        add_listener(collector.listener)
+        add_listener(collector.record)
 
 
 def uninstall(registry: CollectorRegistry = REGISTRY) -> None:
     """Stop exporting. Harmless if `install` was not called."""
     collector = _installed.pop(registry, None)
     if collector is not None:
-        remove_listener(collector.listener)
+        remove_listener(collector.record)
         registry.unregister(collector)
 
 
@@ -56,7 +55,6 @@ class _Collector:
         }
         self._children: dict[tuple[str, str], Any] = {}  # `labels()` costs more than `observe()`
         self._refresher = _Refresher(self) if "PROMETHEUS_MULTIPROC_DIR" in os.environ else None
-        self.listener = outside_finalizers(self.record)
 
     def _add(self, kind: Any, name: str, description: str, *labels: str, **options: Any) -> Any:
         self._metrics.append(kind(f"greenpool_{name}", description, ("pool", *labels), registry=None, **options))

@@ -67,7 +67,7 @@ def test_names_hold_no_secret_but_keys_differ_by_it(url, name):
         ("redis://cache", {"connection_class": dict}, "connection_class must be"),
         ("unix://redis.sock", {}, "three slashes"),
         *((f"unix://:{word}@/run/redis.sock", {}, "bad URL") for word in ("x/hunter2", "/hunter2", "x@/hunter2")),
-        ("unix://:x?db=hunter2@/run/redis.sock", {}, "three slashes"),
+        ("unix://:1?db=hunter2@/run/redis.sock", {}, "three slashes"),
         ("redis://cache", {"maint_notifications_config": MaintNotificationsConfig(True)}, "must be disabled"),
         ("unix://", {}, "path of a socket"),
         ("postgresql://db?sslmod=require", {}, "did you mean 'sslmode'"),
@@ -78,9 +78,12 @@ def test_names_hold_no_secret_but_keys_differ_by_it(url, name):
         ("postgresql://db?max_size=many", {}, "max_size must be"),
         *(
             (f"redis://app:{word}@cache", {}, "bad URL")
-            for word in ("hunter2/x", "1/hunter2", "1?hunter2", "1#hunter2")
+            for word in ("hunter2/x", "1/hunter2", "1?hunter2", "1#hunter2", "x?hunter2=y")
         ),
-        *((f"postgresql://app:{word}@db/shop", {}, "bad URL") for word in ("hunter2/x", "x@hunter2", "hunter2%")),
+        *(
+            (f"postgresql://app:{word}@db/shop", {}, "bad URL")
+            for word in ("hunter2/x", "x@hunter2", "hunter2%", "x?hunter2=y")
+        ),
     ],
 )
 def test_bad_input_is_refused_at_once(url, options, complaint):
