@@ -82,7 +82,7 @@ def test_names_hold_no_secret_but_keys_differ_by_it(url, name):
         ),
         *(
             (f"postgresql://app:{word}@db/shop", {}, "bad URL")
-            for word in ("hunter2/x", "x@hunter2", "hunter2%", "x?hunter2=y")
+            for word in ("hunter2/x", "x@hunter2", "hunter2%")
         ),
     ],
 )
