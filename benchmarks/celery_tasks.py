@@ -87,7 +87,7 @@ def main() -> None:
                 turns = {name: partial(feeder.rate, name) for name in ("pymongo", "greenpool")}
                 for turn in turns.values():
                     turn(200)  # opens the connections
-                rates = in_turn(turns, rounds=4)
+                rates = in_turn(turns, rounds=8)
                 fastest_empty = max(fastest_empty, feeder.rate("pymongo", copies=1, empties=TASKS))
             table.add(f"{pool}, concurrency {concurrency}", "tasks/s", rates["greenpool"], rates["pymongo"])
         cost = scope_seconds()

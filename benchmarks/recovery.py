@@ -4,6 +4,7 @@ from gevent import monkey
 
 monkey.patch_all()
 
+import itertools
 import statistics
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,13 +17,15 @@ from benchmarks.harness import QUICK, Table
 from tools.load import Connects, Load
 from tools.servers import Mongod, ReplicaSet, wait_until
 
-ROUNDS = 1 if QUICK else 5
+ROUNDS = 1 if QUICK else 10
+ORDERS = itertools.cycle((1, -1))
 
 
 def outage(url: str, work: Callable, happen: Callable[[], object]) -> list[tuple[float, ...]]:
+    order = next(ORDERS)
     with ExitStack() as stack:
         loads = []
-        for make in (partial(greenpool.MongoClient, persistent=False), pymongo.MongoClient):
+        for make in (partial(greenpool.MongoClient, persistent=False), pymongo.MongoClient)[::order]:
             client = make(url, maxPoolSize=10, w="majority", event_listeners=[connects := Connects()])
             things = stack.enter_context(client).shop.things
             loads.append((stack.enter_context(Load(partial(work, things))), connects))
@@ -31,7 +34,7 @@ def outage(url: str, work: Callable, happen: Callable[[], object]) -> list[tuple
         happen()
         for load, _ in loads:
             load.flow(500)
-    return [(len(load.failures), connects.count, load.longest_silence * 1000) for load, connects in loads]
+    return [(len(load.failures), connects.count, load.longest_silence * 1000) for load, connects in loads[::order]]
 
 
 def compare(table: Table, title: str, run: Callable[[], list[tuple[float, ...]]]) -> None:

@@ -35,7 +35,7 @@ def settled_load(server: Gunicorn, path: str, connections: int) -> dict[str, flo
 
 def compare(table: Table, servers: dict[str, Gunicorn], size: str, connections: int) -> None:
     turns = {name: partial(settled_load, server, f"/{size}", connections) for name, server in servers.items()}
-    figures = in_turn(turns, rounds=4)
+    figures = in_turn(turns, rounds=6)
     for name, option in (("greenpool", ""), ("batch", ", `batch=True`")):
         work = f"{LABELS[size]}, {connections:,} connections{option}"
         table.add(work, "requests/s", figures[name]["rate"], figures["pymongo"]["rate"])

@@ -77,10 +77,10 @@ class Home:
     def is_quiet(self) -> bool:
         return self._janitor is None and not self.workers
 
-    def wake(self, waiter: Any) -> None:
+    def wake(self, waiter: Any, urgent: bool = False) -> None:
         """Like `IRuntime.wake`, from any thread."""
         if self.thread is None or self.thread == thread_id():
-            self.runtime.wake(waiter)
+            self.runtime.wake(waiter, urgent)
         else:
             self._chores.append(partial(self.runtime.wake, waiter))
 

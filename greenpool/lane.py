@@ -234,7 +234,7 @@ class Lane:
             self.retire(slot, Reason.IDLE)
         elif self.waiters:
             claim = next(iter(self.waiters))
-            self.home.wake(claim.waiter)
+            self.home.wake(claim.waiter, True)
             del self.waiters[claim]
             slot.state = LENT
             slot.claim = claim

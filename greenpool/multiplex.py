@@ -117,20 +117,20 @@ class SharedBranch(Branch):
                 reserved.finish(broken=False)  # never wait for one server while holding another's socket
         borrowing = Borrowing()
         if lease is None or lease.slot is None:
-            borrowing.client = lane.take(borrowing, holder, borrowing, timeout)
+            borrowing.client = lane.take(borrowing, holder, id(borrowing), timeout)
             return borrowing
         kept: dict[Lane, Borrowing] = lease.slot.client
         own = kept.get(lane)
         if own is not None and own.slot is not None:
             if own.speaking:
-                borrowing.client = lane.take(borrowing, holder, borrowing, timeout)
+                borrowing.client = lane.take(borrowing, holder, id(borrowing), timeout)
                 return borrowing
             own.speaking = True
             probe = lane.source.probe
             if probe is None or monotonic() - own.rested < lane.settings.check_after or probe(own.client):
                 return own
             own.finish(broken=True)
-        borrowing.client = lane.take(borrowing, holder, borrowing, timeout)
+        borrowing.client = lane.take(borrowing, holder, id(borrowing), timeout)
         borrowing.origin = None  # the lease is reported, not each of its sockets
         kept[lane], borrowing.is_lease, borrowing.depth = borrowing, True, lease.depth
         return borrowing

@@ -109,7 +109,7 @@ class Claim:
 
     lane: Lane
     holder: Holder
-    key: object  # what the holder files it under
+    key: object  # what the holder files it under; never the claim itself, or only the collector could free it
     depth: int  # how many scopes were open when it was made
     since: float
     throws: int  # the holder's count when it got the connection

@@ -80,10 +80,7 @@ def test_names_hold_no_secret_but_keys_differ_by_it(url, name):
             (f"redis://app:{word}@cache", {}, "bad URL")
             for word in ("hunter2/x", "1/hunter2", "1?hunter2", "1#hunter2", "x?hunter2=y")
         ),
-        *(
-            (f"postgresql://app:{word}@db/shop", {}, "bad URL")
-            for word in ("hunter2/x", "x@hunter2", "hunter2%")
-        ),
+        *((f"postgresql://app:{word}@db/shop", {}, "bad URL") for word in ("hunter2/x", "x@hunter2", "hunter2%")),
     ],
 )
 def test_bad_input_is_refused_at_once(url, options, complaint):

@@ -159,3 +159,17 @@ def test_pymongos_connection_log_goes_on(connect, caplog):
     connect().admin.command("ping")
     assert "Connection checked out" in caplog.text
     assert "Connection checked in" in caplog.text
+
+
+def test_operations_leave_nothing_for_the_collector(numbers):
+    """Garbage in cycles would make it run often, which costs a server with many greenlets a sixth of its speed."""
+    gc.collect()
+    gc.disable()
+    try:
+        for number in range(500):
+            numbers.find_one(number)
+            with pool_of(numbers).lease():
+                numbers.find_one(number)
+        assert gc.collect() < 400
+    finally:
+        gc.enable()

@@ -8,12 +8,14 @@ from typing import Any, NoReturn, Self, TypeVar, cast
 
 from bson.codec_options import TypeRegistry
 from greenlet import getcurrent
+from pymongo.client_session import ClientSession, SessionOptions  # type: ignore[attr-defined]
 from pymongo.driver_info import DriverInfo
 from pymongo.synchronous.database import Database
 from pymongo.synchronous.encryption import _Encrypter
 from pymongo.synchronous.mongo_client import MongoClient as PyMongoClient
 
 from greenpool import forking, table
+from greenpool.drivers.mongo import seam
 from greenpool.drivers.mongo.batch.client import BatchingClient
 from greenpool.drivers.mongo.branch import MongoBranch
 from greenpool.drivers.mongo.driver import MongoDriver
@@ -26,6 +28,8 @@ from greenpool.multiplex import SharedPool
 from greenpool.native import LOCK
 
 Document = TypeVar("Document", bound=Mapping[str, Any])
+
+_IMPLICIT = SessionOptions(causal_consistency=False)
 
 
 def _find_pool(
@@ -141,10 +145,12 @@ class MongoClient(BatchingClient[Document]):
             return KeyTopology(self._driver.blueprint)
 
     def _start_session(self, implicit: bool, **kwargs: Any) -> Any:
-        session: Any = super()._start_session(implicit, **kwargs)
+        session: Any
+        if implicit:
+            session = ClientSession(self, seam.EmptyServerSession(), _IMPLICIT, True)
+        else:
+            session = Session(self, seam.EmptyServerSession(), SessionOptions(**kwargs), False)
         session._greenpool_forks = forking.forks
-        if not implicit:
-            session.__class__ = Session
         return session
 
     def _return_server_session(self, server_session: Any) -> None:
