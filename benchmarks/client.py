@@ -4,6 +4,7 @@ from gevent import monkey
 
 monkey.patch_all()
 
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -26,18 +27,21 @@ def cpu_for_each(operation: Callable[[], object], greenlets: int, total: int) ->
     return (time.process_time() - started) / (count * greenlets) * 1e6
 
 
-def p99(operation: Callable[[], object], yields: bool) -> float:
-    until, waits = time.perf_counter() + 2 / SCALE, []
+def tail(operation: Callable[[], object], fraction: float, seconds: float, each: float, yields: bool) -> float:
+    """200 greenlets loop until either limit."""
+    began, waits = time.perf_counter(), []
 
     def loop() -> None:
-        while (started := time.perf_counter()) < until:
+        done, asked = 0, began
+        while done < each and asked < began + seconds / SCALE:
             operation()
-            waits.append(time.perf_counter() - started)
+            waits.append(time.perf_counter() - asked)
             if yields:
                 gevent.sleep(0)
+            done, asked = done + 1, time.perf_counter()
 
     gevent.joinall([gevent.spawn(loop) for _ in range(200)], raise_error=True)
-    return percentile(waits, 0.99) * 1000
+    return percentile(waits, fraction) * 1000
 
 
 def making(make: Callable[[], pymongo.MongoClient], count: int) -> float:
@@ -72,13 +76,14 @@ def main() -> None:
             "µs",
             lambda things: cpu_for_each(lambda: things.notes.insert_one({}), 200, 3000),
         )
-        for yields in (False, True):
-            compare(
-                f"p99 of 200 greenlets that loop over 10 sockets for 2 s, {'with a' if yields else 'with no'} yield",
-                "ms",
-                lambda things, yields=yields: p99(partial(things.find_one, 100), yields),
-                rounds=3,
-            )
+        for work, *load in (
+            ("25 reads each, no yield: p99", 0.99, math.inf, 25, False),
+            ("for 2 s, no yield: p99", 0.99, 2, math.inf, False),
+            ("for 2 s, no yield: p99.9", 0.999, 2, math.inf, False),
+            ("for 2 s, with a yield: p99", 0.99, 2, math.inf, True),
+        ):
+            measure = partial(lambda load, things: tail(partial(things.find_one, 100), *load), load)
+            compare(f"200 looping greenlets over 10 sockets, {work}", "ms", measure, rounds=5)
         lookups = {
             "ours": lambda: making(lambda: greenpool.MongoClient(url), 20_000 // SCALE),
             "theirs": lambda: making(lambda: pymongo.MongoClient(url), 100 // SCALE),

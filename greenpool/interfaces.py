@@ -34,7 +34,7 @@ class IRuntime(Interface):
     def wake(waiter: Any, urgent: bool = False) -> None:
         """End the waiter's `park` soon. Never yields. May come early, late or twice.
 
-        `urgent` is a hint that a connection lies unused until it runs.
+        `urgent` is a hint that many wait, and a connection lies unused until this one runs.
         """
 
     def spawn(work: Callable[[], object]) -> None:

@@ -39,6 +39,8 @@ if TYPE_CHECKING:
 
 # A wait at least this long can be a tick late, and so needs no timer of its own.
 LONG_WAIT = 5.0
+# Waking in waves is cheapest, until the queue is so long that waiters' objects outlive the young collections.
+LONG_QUEUE = 256
 
 
 class Asleep(Exception):
@@ -234,7 +236,7 @@ class Lane:
             self.retire(slot, Reason.IDLE)
         elif self.waiters:
             claim = next(iter(self.waiters))
-            self.home.wake(claim.waiter, True)
+            self.home.wake(claim.waiter, len(self.waiters) > LONG_QUEUE)
             del self.waiters[claim]
             slot.state = LENT
             slot.claim = claim
