@@ -40,6 +40,8 @@ def run(source: Path, client: str, arguments: list[str]) -> dict[str, str]:
     print(f"Running on the {client} client; the output goes to {log.relative_to(ROOT)}", flush=True)
     report.unlink(missing_ok=True)
     with ReplicaSet() as servers, log.open("w") as output:
+        # Some of the transactions are too large for the usual test server's cache.
+        servers.members[0].run("setParameter", wiredTigerEngineRuntimeConfig="cache_size=2G")
         address = {"DB_IP": HOST, "DB_PORT": str(servers.members[0].port)}
         files = [f"test/test_{suite}.py" for suite in SUITES]
         subprocess.run(
