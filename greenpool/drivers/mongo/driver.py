@@ -22,6 +22,7 @@ from greenpool.holders import current_holder
 from greenpool.home import Home, current_home
 from greenpool.interfaces import IMultiplexer
 from greenpool.multiplex import permit_source
+from greenpool.native import LOCK
 
 GOODBYE = 1.0
 
@@ -57,12 +58,15 @@ class MongoDriver:
     def kill_dead_cursors_soon(self, pool: Any) -> None:
         """Asks every home of the key: the collector runs in any thread, even one whose hub never runs again."""
         for home in list(pool._branches) or [current_home()]:
-            if home not in self._asked_to_kill:
-                home.soon(partial(home.spawn, partial(self.kill_dead_cursors, pool)))
-                self._asked_to_kill.add(home)
+            with LOCK:  # or a quick worker thread could clear the mark before it is set, and it would stay
+                if home not in self._asked_to_kill:
+                    home.soon(partial(home.spawn, partial(self.kill_dead_cursors, pool)))
+                    self._asked_to_kill.add(home)
 
     def kill_dead_cursors(self, pool: Any) -> None:
-        self._asked_to_kill.discard(current_home())
+        home = current_home()
+        with LOCK:
+            self._asked_to_kill.discard(home)
         with contextlib.suppress(PoolError, PyMongoError):
             if self.dead_cursors:
                 pool.client._get_topology()  # if the key cannot wake, they stay queued

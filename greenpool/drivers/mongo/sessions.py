@@ -95,10 +95,9 @@ class Transactions:
             connection = pool.open_connection()
             try:
                 if (api := connection.opts.server_api) is not None:
+                    # A strict API has no such command.
                     connection.opts = copy.copy(connection.opts)
-                    connection.opts._PoolOptions__server_api = ServerApi(
-                        api.version
-                    )  # a strict one has no such command
+                    connection.opts._PoolOptions__server_api = ServerApi(api.version)
                 with pymongo.timeout(10):
                     connection.command("admin", {"killSessions": [t.server_session.session_id for t in transactions]})
                 failure = None
