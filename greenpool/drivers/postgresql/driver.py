@@ -109,6 +109,9 @@ class PostgresDriver:
             # The server notices a closed socket only once the statement has ended, and holds its locks until then.
             if client.pgconn.transaction_status == ACTIVE:
                 waiting.cancel(client.pgconn, CANCEL_TIMEOUT)
+                # A thread may be reading the reply in libpq. Let it get the cancellation before that is freed.
+                if not current_home().runtime.cooperative and client.lock.acquire(timeout=1):
+                    client.lock.release()
         finally:
             client.close()
 
