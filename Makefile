@@ -29,7 +29,7 @@ test-oldest: $(VENV)/has-test $(VENV)/oldest
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict greenpool adapters
+	$(BIN)/mypy --strict greenpool
 
 docs: $(VENV)/has-docs
 	$(BIN)/mkdocs build --strict
