@@ -8,6 +8,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+import trustme
+
 from tools import programs
 from tools.servers import HOST, Server
 
@@ -76,3 +78,21 @@ class Postgres(Server):
             self.process.send_signal(signal.SIGINT if gracefully else signal.SIGQUIT)
             self.process.wait()
             self.process = None
+
+
+class TlsPostgres(Postgres):
+    """It also offers TLS, with a certificate that only `authority_file` vouches for."""
+
+    def __init__(self, *arguments: str) -> None:
+        super().__init__("--ssl=on", *arguments)
+        self.authority_file = self.folder / "authority.pem"
+
+    def _initialise(self) -> None:
+        super()._initialise()
+        authority, owner = trustme.CA(), self.data.stat()
+        authority.cert_pem.write_to_path(self.authority_file)
+        issued = authority.issue_cert(HOST)
+        for name, pem in (("server.crt", issued.cert_chain_pems[0]), ("server.key", issued.private_key_pem)):
+            pem.write_to_path(self.data / name)
+            (self.data / name).chmod(0o600)
+            os.chown(self.data / name, owner.st_uid, owner.st_gid)

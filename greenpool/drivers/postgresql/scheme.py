@@ -19,6 +19,7 @@ from greenpool.settings import NAMES, Settings, count
 CALLABLES = ("row_factory", "cursor_factory", "configure", "reset")
 OPTIONS = (*CALLABLES, "autocommit", "prepare_threshold", "context")  # all others are libpq's
 _CREDENTIALS = re.compile(r"\w+://(?:[^@/]*@)?")  # as libpq reads them: a ? or # among them is only text
+_JDBC_SSL = re.compile(r"(?<=[?&])ssl=true(?=&|$)")  # libpq rewrites it where it stands, so a later sslmode wins
 _PORTS = re.compile(r"\d*(,\d*)*")
 _NO_LIMIT = re.compile(r"\s*(-\d+|\+?0+)(\.0*)?\s*")  # to libpq, a connect_timeout of zero or less
 
@@ -51,18 +52,14 @@ def _libpq_names() -> frozenset[str]:
 def _read_url(url: str) -> dict[str, Any]:
     start = _CREDENTIALS.match(url)
     assert start is not None
-    address, query = urls.split_query(url[start.end() :])
+    address, query = urls.split_query(_JDBC_SSL.sub("sslmode=require", url[start.end() :]))
     try:
         parsed = None if "@" in address else conninfo_to_dict(start[0] + address)
     except psycopg.ProgrammingError:
         parsed = None  # its text quotes the URL
     if parsed is None or not _PORTS.fullmatch(str(parsed.get("port", ""))):
         raise ValueError(f"{urls.ESCAPE}, and the port as a number")
-    options = {name: unquote(value) for name, value in query.items()}
-    if options.get("ssl") == "true":  # JDBC's spelling, which libpq takes too
-        del options["ssl"]
-        options["sslmode"] = "require"
-    return {**parsed, **options}
+    return {**parsed, **{name: unquote(value) for name, value in query.items()}}
 
 
 def _read_options(options: dict[str, Any]) -> dict[str, Any]:
