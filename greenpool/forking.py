@@ -7,18 +7,36 @@ import contextlib
 import inspect
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from traceback import walk_stack
 from typing import TYPE_CHECKING, Any
 
 from greenlet import greenlet
 
+from greenpool import native
 from greenpool.slots import GONE
 
 if TYPE_CHECKING:
     from greenpool.lane import Lane
 
 forks = 0  # how many forks lie between the first process and this one
+
+pid = os.getpid()  # the process that the records belong to
+steps: list[Callable[[], object]] = []
+_turns: dict[int, Any] = {}
+
+
+def check() -> None:
+    """Start afresh if this is a forked child. uWSGI, for one, forks without running Python's hooks."""
+    global pid
+    own = os.getpid()
+    if own != pid:
+        with _turns.setdefault(own, native.thread.RLock()):
+            if own != pid:
+                for step in steps:
+                    step()
+                pid = own
+
 
 # Never freed: a client's finalizer may say goodbye to the server on the parent's behalf.
 _inherited: list[Any] = []

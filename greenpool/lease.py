@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from greenlet import getcurrent
 
+from greenpool import forking
 from greenpool.holders import current_holder
 from greenpool.lane import Asleep
 from greenpool.native import LOCK
@@ -33,6 +34,7 @@ class Lease(Claim, Generic[T_co]):
     def __enter__(self) -> T_co:
         if self.blocks != -1:
             raise RuntimeError("this lease has been used; call pool.lease() for each block")
+        forking.check()
         self.blocks = 1
         self.shared = None
         client: T_co

@@ -9,7 +9,7 @@ from datetime import timedelta
 from time import monotonic
 from typing import Any, Generic, Self, TypeVar, cast
 
-from greenpool import diagnosis, factories
+from greenpool import diagnosis, factories, forking
 from greenpool.branch import Branch, Tally, awake, settle
 from greenpool.errors import PoolClosed, PoolTimeout
 from greenpool.holders import Holder, current_holder
@@ -99,6 +99,7 @@ class Pool(Generic[T]):
             lease.end_current()
 
     def _held_by(self, holder: Holder) -> Lease[T] | None:
+        forking.check()
         branch = self._branches.get(holder.home)
         return branch and holder.claims.get(branch.lane)  # type: ignore[return-value]
 
@@ -197,6 +198,7 @@ class Pool(Generic[T]):
 
 def close_pools(closing: list[Pool[Any]], deadline: float) -> None:
     """Drain pools side by side, under one deadline."""
+    forking.check()
     holder = current_holder()
     branches: list[Branch] = []
     try:

@@ -84,4 +84,5 @@ def _start_afresh_in_child() -> None:
 
 
 # Holding the lock over the fork keeps the child from inheriting half of another thread's move.
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=_start_afresh_in_child)
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=forking.check)
+forking.steps.append(_start_afresh_in_child)

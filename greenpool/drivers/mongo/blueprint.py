@@ -14,6 +14,7 @@ from pymongo.driver_info import DriverInfo
 from pymongo.errors import ConfigurationError
 from pymongo.synchronous.mongo_client import MongoClient
 
+from greenpool import forking
 from greenpool.drivers.mongo import patching, seam
 from greenpool.drivers.mongo.credentials import RotatingCredentials
 from greenpool.drivers.mongo.options import Target, settings_as_keywords
@@ -133,4 +134,4 @@ def _forget_parents_sessions() -> None:
         blueprint.sessions.reset()
 
 
-os.register_at_fork(after_in_child=_forget_parents_sessions)
+forking.steps.append(_forget_parents_sessions)

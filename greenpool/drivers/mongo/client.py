@@ -128,6 +128,7 @@ class MongoClient(BatchingClient[Document]):
         return client
 
     def _get_topology(self, to_describe: bool = False) -> Any:
+        forking.check()
         try:
             branch: Any = self._greenpool_pool._branches[getcurrent()._greenpool_holder.home]  # type: ignore[attr-defined]
         except (AttributeError, KeyError):
@@ -146,6 +147,7 @@ class MongoClient(BatchingClient[Document]):
 
     def _start_session(self, implicit: bool, **kwargs: Any) -> Any:
         session: Any
+        forking.check()
         if implicit:
             session = ClientSession(self, seam.EmptyServerSession(), _IMPLICIT, True)
         else:

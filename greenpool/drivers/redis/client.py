@@ -14,6 +14,7 @@ import redis
 from greenlet import getcurrent
 from redis.client import Monitor
 
+from greenpool import forking
 from greenpool.drivers.redis.connection import STREAMING, Tracked
 from greenpool.holders import current_holder
 from greenpool.lane import Asleep
@@ -47,6 +48,7 @@ class ConnectionPool(redis.ConnectionPool):
         """redis-py's constructor sets it, but it follows `max_size`."""
 
     def get_connection(self, *_: Any, **__: Any) -> Any:
+        forking.check()
         try:
             holder = getcurrent()._greenpool_holder  # type: ignore[attr-defined]
             branch: Any = self._pool._branches[holder.home]
