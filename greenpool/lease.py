@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from greenlet import getcurrent
 
-from greenpool import forking
+from greenpool import forking, sites
 from greenpool.holders import current_holder
 from greenpool.lane import Asleep
 from greenpool.native import LOCK
@@ -22,7 +23,7 @@ T_co = TypeVar("T_co", covariant=True)
 class Lease(Claim, Generic[T_co]):
     """The context manager that `Pool.lease()` returns. Use each one once."""
 
-    __slots__ = ("blocks", "from_current", "pool", "shared", "timeout")
+    __slots__ = ("blocks", "from_current", "pool", "shared", "site", "timeout")
 
     is_lease = True
     pool: Pool[Any]
@@ -37,18 +38,19 @@ class Lease(Claim, Generic[T_co]):
         forking.check()
         self.blocks = 1
         self.shared = None
+        self.site = None if self.from_current else sites.locate(sys._getframe(1 if type(self) is Lease else 2))
         client: T_co
         holder: Any = getattr(getcurrent(), "_greenpool_holder", None) or current_holder()
         branch = self.pool._branches.get(holder.home)
         while True:
             lane = (branch or self.pool._branch(holder)).lane
-            if lane in holder.claims and (slot := holder.claims[lane].slot) is not None:
+            if holder.claims and (held := joinable(holder, lane)) and (slot := held.slot) is not None:
                 self.shared = slot.claim
                 slot.claim.blocks += 1
                 client = slot.client
                 return client
             try:
-                client = lane.take(self, holder, lane, self.timeout)
+                client = lane.take(self, holder, id(self) if lane in holder.claims else lane, self.timeout)
             except Asleep:
                 branch = None
             else:
@@ -57,6 +59,7 @@ class Lease(Claim, Generic[T_co]):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        self.site = None
         lease = self if self.shared is None else self.shared
         if kind is not None:
             lease.interrupted = True
@@ -77,10 +80,20 @@ class Lease(Claim, Generic[T_co]):
         Lease.__exit__(self, None, None, None)
 
     def end(self, interrupted: bool, inline: bool = True) -> None:
+        if sites.can_suspend(self.site) and not inline:
+            return  # another thread may yet leave it
         # A block that is still open, in a suspended generator say, may yet use the connection.
         if self.blocks > self.from_current:
             self.broken = True
         super().end(interrupted, inline)
+
+
+def joinable(holder: Any, lane: object) -> Any:
+    """The lease that the caller runs inside."""
+    for claim in holder.claims.values():
+        if claim.lane is lane and (claim.site is None or sites.is_running(claim.site)):
+            return claim
+    return None
 
 
 class Proxy:

@@ -15,7 +15,7 @@ from greenpool.errors import PoolClosed, PoolTimeout
 from greenpool.holders import Holder, current_holder
 from greenpool.home import Home, current_home, home_of, notice_patching
 from greenpool.interfaces import IDriver
-from greenpool.lease import Lease, Proxy
+from greenpool.lease import Lease, Proxy, joinable
 from greenpool.native import LOCK
 from greenpool.settings import Settings, seconds
 from greenpool.statistics import Stats, read_stats
@@ -101,7 +101,7 @@ class Pool(Generic[T]):
     def _held_by(self, holder: Holder) -> Lease[T] | None:
         forking.check()
         branch = self._branches.get(holder.home)
-        return branch and holder.claims.get(branch.lane)  # type: ignore[return-value]
+        return branch and joinable(holder, branch.lane)  # type: ignore[return-value]
 
     @property
     def client(self) -> T:

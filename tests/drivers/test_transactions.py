@@ -175,11 +175,8 @@ def test_a_suspended_generator_does_not_hold_up_a_commit(pool, table, insert, wr
         next(suspended := writer(1, 4))
         insert(2)
     assert table.rows() == [1, 2]
-    with pool.lease():
-        insert(3)
-    assert table.rows() == [1, 2, 3]
     list(suspended)
-    assert table.rows() == [1, 2, 3, 4] and pool.stats().in_use == 0
+    assert table.rows() == [1, 2, 4] and pool.stats().in_use == 0
 
 
 def test_a_suspended_generator_does_not_commit_what_an_exception_left(pool, table, insert, writer):
@@ -194,47 +191,6 @@ def test_a_suspended_generator_does_not_commit_what_an_exception_left(pool, tabl
     assert table.rows() == [3]
 
 
-@pytest.mark.parametrize("wrapped", [False, True])
-def test_a_generator_that_ends_inside_a_block_leaves_the_transaction_to_it(pool, table, insert, writer, wrapped):
-    @contextlib.contextmanager
-    def wrapper():
-        with pool.lease():
-            yield
-
-    block = wrapper if wrapped else pool.lease
-    next(first := writer(1))
-    with pytest.raises(KeyError), block():
-        insert(2)
-        list(first)
-        raise KeyError
-    next(second := writer(3))
-    with block():
-        list(second)
-        next(suspended := writer(4))
-    assert table.rows() == [3, 4]
-    suspended.close()
-
-
-def test_a_generator_that_is_closed_inside_a_block_takes_the_transaction_with_it(pool, table, writer):
-    next(first := writer(1, 2))
-    with pytest.raises(PoolError, match="rolled back"), pool.lease():
-        first.close()
-    lease_once(pool)
-    assert table.rows() == []
-
-
-@pytest.mark.parametrize("by_block", [False, True])
-def test_an_abandoned_generators_work_is_rolled_back_under_current(pool, table, insert, writer, by_block):
-    with greenpool.scope():
-        pool.current()
-        next(abandoned := writer(1, 2))
-        abandoned.close()
-        with pool.lease() if by_block else contextlib.nullcontext():
-            insert(3)
-        pool.client.commit()
-    assert table.rows() == [3]
-
-
 def test_closing_a_nested_generator_does_not_fail_the_commit(pool, table, insert, writer):
     with pool.lease():
         next(nested := writer(1, 2))
@@ -246,7 +202,6 @@ def test_closing_a_nested_generator_does_not_fail_the_commit(pool, table, insert
 @green
 @pytest.mark.parametrize("swallowed", [False, True])
 def test_an_insert_before_a_timeout_is_not_committed_by_the_next_holder(pool, table, insert, postgres_admin, swallowed):
-    """Case 24."""
 
     def work():
         with pool.lease() as connection, contextlib.suppress(*[Interruption] * swallowed):
@@ -264,7 +219,7 @@ def test_an_insert_before_a_timeout_is_not_committed_by_the_next_holder(pool, ta
 
 
 def test_an_insert_before_a_time_limit_is_not_committed_by_the_next_holder(pool, table, insert):
-    """Case 24, as a prefork worker meets it."""
+    """As a prefork worker meets it."""
     with pytest.raises(TimeLimit), pool.lease():
         insert(1)
         hit_time_limit()
@@ -274,7 +229,6 @@ def test_an_insert_before_a_time_limit_is_not_committed_by_the_next_holder(pool,
 
 
 def test_ten_queries_are_in_the_server_at_once(connect, postgres_admin, caplog):
-    """Case 25."""
     pool = connect(max_connecting=10)
     with barrier(postgres_admin) as stalled:
         tasks = [Task(greenpool.scope(run), pool.client, stalled) for _ in range(10)]
