@@ -80,9 +80,12 @@ def _takes(function: object, expected: list[str]) -> bool:
 
 
 def _sets(cls: type, name: str) -> bool:
+    # A library may give its classes the name of a public module. Their methods keep the real one.
+    modules = {cls.__module__, getattr(vars(cls).get("__init__"), "__module__", None) or cls.__module__}
     return any(
         name in method.co_names and name in _stores(method)
-        for body in _inner(_code_of(cls.__module__))
+        for module in modules & sys.modules.keys()
+        for body in _inner(_code_of(module))
         if body.co_name == cls.__name__
         for method in _inner(body)
     )

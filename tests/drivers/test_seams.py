@@ -48,3 +48,8 @@ def test_a_tracers_wrappers_do_not_fail_the_check(monkeypatch):
     for name in ("__init__", "method"):
         monkeypatch.setattr(Library, name, lambda *args, **kwargs: None)
     require("Library._kept Library.method(first, second)")
+
+
+def test_a_class_may_give_itself_another_modules_name(monkeypatch):
+    monkeypatch.setattr(Library, "__module__", "json")
+    require("Library._kept")
