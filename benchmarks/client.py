@@ -13,18 +13,10 @@ import gevent
 import pymongo
 
 import greenpool
-from benchmarks.harness import QUICK, Table, in_turn, percentile
+from benchmarks.harness import QUICK, Table, cpu_for_each, in_turn, percentile
 from tools.servers import Mongod
 
 SCALE = 20 if QUICK else 1
-
-
-def cpu_for_each(operation: Callable[[], object], greenlets: int, total: int) -> float:
-    count = max(total // SCALE // greenlets, 1)
-    started = time.process_time()
-    loops = [gevent.spawn(lambda: [operation() and None for _ in range(count)]) for _ in range(greenlets)]
-    gevent.joinall(loops, raise_error=True)
-    return (time.process_time() - started) / (count * greenlets) * 1e6
 
 
 def tail(operation: Callable[[], object], fraction: float, seconds: float, each: float, yields: bool) -> float:
@@ -68,13 +60,13 @@ def main() -> None:
                     f"`find_one`, {label}, {greenlets} greenlet{'s' * (greenlets > 1)}: client CPU for each",
                     "µs",
                     lambda things, size=size, count=greenlets: cpu_for_each(
-                        partial(things.find_one, size), count, 3000
+                        partial(things.find_one, size), 3000 // SCALE, count
                     ),
                 )
         compare(
             "`insert_one`, 200 greenlets: client CPU for each",
             "µs",
-            lambda things: cpu_for_each(lambda: things.notes.insert_one({}), 200, 3000),
+            lambda things: cpu_for_each(lambda: things.notes.insert_one({}), 3000 // SCALE, 200),
         )
         for work, *load in (
             ("25 reads each, no yield: p99", 0.99, math.inf, 25, False),

@@ -3,6 +3,7 @@
 import json
 import statistics
 import sys
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -27,6 +28,22 @@ def _median(values: list):
     if isinstance(values[0], Mapping):
         return {figure: statistics.median(each[figure] for each in values) for figure in values[0]}
     return statistics.median(values)
+
+
+def cpu_for_each(work: Callable[[], object], times: int, greenlets: int = 1) -> float:
+    """Microseconds of this process's CPU for one call, with `times` calls shared out among `greenlets`."""
+    import gevent  # not every benchmark runs on it
+
+    each = max(times // greenlets, 1)
+
+    def loop() -> None:
+        for _ in range(each):
+            work()
+
+    work()
+    started = time.process_time()
+    gevent.joinall([gevent.spawn(loop) for _ in range(greenlets)], raise_error=True)
+    return (time.process_time() - started) / (each * greenlets) * 1e6
 
 
 def percentile(values: list[float], fraction: float) -> float:

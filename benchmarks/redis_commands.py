@@ -12,21 +12,13 @@ import gevent
 import redis
 
 import greenpool
-from benchmarks.harness import QUICK, Table, in_turn, percentile
+from benchmarks.harness import QUICK, Table, cpu_for_each, in_turn, percentile
 from tools.servers import Redis
 
 PEER = "redis-py BlockingConnectionPool"
 SOCKETS, GREENLETS, EACH = 10, 200, 50
 UNITS = {"commands": "/s", "client CPU": "µs", "p99": "ms", "p99.9": "ms"}
 COMMANDS, SECONDS = (200, 0.1) if QUICK else (5_000, 2)
-
-
-def cpu_for_each(work, times: int = COMMANDS) -> float:
-    work()
-    started = process_time()
-    for _ in range(times):
-        work()
-    return (process_time() - started) / times * 1e6
 
 
 def borrow(client):

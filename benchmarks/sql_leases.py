@@ -7,28 +7,18 @@ patch("gevent")
 import contextlib
 import logging
 from functools import partial
-from time import perf_counter, process_time
+from time import perf_counter
 
 import gevent
 import psycopg_pool
 
 import greenpool
-from benchmarks.harness import QUICK, Table, in_turn
+from benchmarks.harness import QUICK, Table, cpu_for_each, in_turn
 from tools.postgres import Postgres
 
 PEER = "psycopg_pool"
 SIZE, GREENLETS = 10, 200
 LEASES = 400 if QUICK else 100_000
-
-
-def cpu_for_each(work, times: int, greenlets: int = 1) -> float:
-    def loop():
-        for _ in range(times // greenlets):
-            work()
-
-    started = process_time()
-    gevent.joinall([gevent.spawn(loop) for _ in range(greenlets)], raise_error=True)
-    return (process_time() - started) / times * 1e6
 
 
 def empty(lease):
