@@ -29,6 +29,7 @@ test-oldest: $(VENV)/has-test $(VENV)/oldest
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy --strict greenpool
 
 docs: $(VENV)/has-docs

@@ -10,8 +10,8 @@ import billiard.pool
 from celery import Celery, Task
 from celery.app import trace
 
-from greenpool.holders import current_holder
-from greenpool.scopes import Scope, end_scope
+from greenpool import scope
+from greenpool.frameworks import current_scope, note_interruption, open_scope
 
 from . import celery_stats, celery_worker
 
@@ -49,8 +49,8 @@ class _Failure(trace.TraceInfo):  # type: ignore[misc]
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         # Now, so that `on_failure` and the result backend get no connection with a reply unread.
-        holder = current_holder()
-        holder.end_claims(holder.depth - 1, True)
+        if (task_scope := current_scope()) is not None:
+            task_scope.release(failed=True)
 
 
 def scope_tracers(build_tracer: Callable[..., Any]) -> Callable[..., Any]:
@@ -61,14 +61,12 @@ def scope_tracers(build_tracer: Callable[..., Any]) -> Callable[..., Any]:
         run = build_tracer(*args, **{"Info": _Failure, **options})
 
         def run_in_scope(uuid: str, args: Any, kwargs: Any, request: Any = None) -> Any:
-            holder = current_holder()
-            depth = holder.depth
+            task_scope = open_scope()
             try:
-                holder.depth = depth + 1
                 outcome = run(uuid, args, kwargs, request)
-                end_scope(holder, depth, outcome.info is not None)
+                task_scope.close(outcome.info is not None)
             except BaseException:
-                end_scope(holder, depth, True)
+                task_scope.close(True)
                 raise
             return outcome
 
@@ -82,7 +80,7 @@ def _scope_direct_calls(call: Callable[..., Any]) -> Callable[..., Any]:
     def call_in_scope(task: Task, /, *args: Any, **kwargs: Any) -> Any:
         if not task.request.called_directly:
             return call(task, *args, **kwargs)  # a base class's `__call__`, inside the tracer's scope
-        with Scope():
+        with scope():
             return call(task, *args, **kwargs)
 
     return call_in_scope
@@ -92,7 +90,7 @@ def _count_as_throw(handler: Callable[..., object]) -> Callable[..., object]:
     """Tasks catch the soft limit's exception. It may have cut a reply short, like one thrown into a greenlet."""
 
     def handle(number: int, frame: FrameType | None) -> None:
-        current_holder().throws += 1
+        note_interruption()
         handler(number, frame)
 
     return handle

@@ -13,14 +13,12 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from functools import partial
-from time import monotonic
 from typing import Any
 
 from celery.worker.control import inspect_command
 
-from greenpool import native
-from greenpool.native import LOCK
-from greenpool.pool import pools
+from greenpool.frameworks import pools
+from greenpool.runtime import monotonic, thread
 
 Figures = Mapping[str, Mapping[str, int]]
 
@@ -46,9 +44,7 @@ def _report(state: Any) -> dict[str, Any]:
 
 
 def _read_own() -> Figures:
-    with LOCK:
-        every = list(pools.values())
-    return _sum((pool.name, dataclasses.asdict(pool.stats())) for pool in every)
+    return _sum((pool.name, dataclasses.asdict(pool.stats())) for pool in pools())
 
 
 def _sum(named: Iterable[tuple[str, Mapping[str, int]]]) -> Figures:
@@ -104,7 +100,7 @@ def answer_parent() -> None:
     except OSError:
         listener.close()  # the reply lists this child as not covered
     else:
-        native.thread.start_new_thread(_serve, (listener,))
+        thread.start_new_thread(_serve, (listener,))
 
 
 def _forget_dead_children() -> None:

@@ -1,13 +1,16 @@
 """The eventlet runtime."""
 
 from collections.abc import Callable
+from traceback import walk_stack
 from typing import Any
 
-from eventlet import hubs, patcher
+from eventlet import hubs, patcher, queue
+from eventlet.hubs.timer import Timer
+from eventlet.semaphore import Semaphore
 from greenlet import getcurrent, greenlet
 from zope.interface import implementer
 
-from greenpool.interfaces import IRuntime
+from greenpool.interfaces import IExpiringWaits, IRuntime
 
 
 class _Waiter:
@@ -24,7 +27,7 @@ class _Waiter:
             self.parked.switch()
 
 
-@implementer(IRuntime)
+@implementer(IRuntime, IExpiringWaits)
 class EventletRuntime:
     cooperative = True
 
@@ -60,6 +63,18 @@ class EventletRuntime:
 
     def failed(self, ended: greenlet) -> bool:
         return False  # a green thread raises its exception on into the hub, where the tracer sees it
+
+    def is_expired_wait(self, origin: greenlet) -> bool:
+        frame = origin.gr_frame
+        if frame is None or frame.f_code is not Timer.__call__.__code__:
+            return False
+        thrown = next(iter(frame.f_locals["args"]), None)
+        if thrown is queue.Empty or thrown is queue.Full:
+            return True
+        # Locks, and so events and conditions, wait in a semaphore, inside a silent timeout of its own.
+        waits = (each for each, _ in walk_stack(None) if each.f_code is Semaphore.acquire.__code__)
+        is_silent = getattr(thrown, "exception", None) is False
+        return is_silent and any(each.f_locals["timeout"] is getattr(thrown, "seconds", None) for each in waits)
 
     def after_fork(self) -> None:
         # eventlet leaves parent and child with one epoll set, in which each would cancel the other's waits.

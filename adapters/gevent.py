@@ -2,17 +2,20 @@
 
 from collections.abc import Callable
 from functools import partial
+from traceback import walk_stack
 from typing import Any
 
-from gevent import Greenlet, get_hub, monkey, spawn_raw
+from gevent import Greenlet, Timeout, get_hub, monkey, queue, spawn_raw, with_timeout
 from gevent.hub import Waiter
 from greenlet import greenlet
 from zope.interface import implementer
 
-from greenpool.interfaces import IRuntime
+from greenpool.interfaces import IExpiringWaits, IRuntime
+
+_EXPIRATION = vars(Timeout)["_on_expiration"].__code__
 
 
-@implementer(IRuntime)
+@implementer(IRuntime, IExpiringWaits)
 class GeventRuntime:
     cooperative = True
 
@@ -59,6 +62,17 @@ class GeventRuntime:
 
     def failed(self, ended: greenlet) -> bool:
         return isinstance(ended, Greenlet) and not ended.successful()
+
+    def is_expired_wait(self, origin: greenlet) -> bool:
+        frame = origin.gr_frame
+        if frame is None or frame.f_code is not _EXPIRATION:
+            return False
+        # gevent marks the timeouts that it makes for itself, but also those of sockets and of `with_timeout`.
+        timeout = frame.f_locals["self"]
+        if not timeout._one_shot or timeout.exception not in (None, queue.Empty, queue.Full):
+            return False
+        callers = (each for each, _ in walk_stack(None) if each.f_code is with_timeout.__code__)
+        return not any(each.f_locals.get("timeout") is timeout for each in callers)
 
     def after_fork(self) -> None:
         self._loop.reinit()

@@ -7,7 +7,7 @@ from greenlet import greenlet
 from zope.interface import implementer
 
 from greenpool.interfaces import IRuntime
-from greenpool.native import thread
+from greenpool.runtime import thread
 
 
 @implementer(IRuntime)

@@ -9,11 +9,9 @@ from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from greenpool.errors import PoolFull, PoolTimeout
-from greenpool.holders import Holder, current_holder
-from greenpool.home import log
-from greenpool.pool import Seconds
-from greenpool.scopes import end_scope
-from greenpool.settings import UNLIMITED, seconds
+from greenpool.frameworks import ScopeHandle, open_scope, refusals
+from greenpool.runtime import log
+from greenpool.settings import UNLIMITED, Seconds, seconds
 
 Headers = list[tuple[str, str]]
 
@@ -35,20 +33,18 @@ class Middleware:
         self._app = app if retry_after is None else _Shedding(app, seconds("retry_after", retry_after))
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        holder = current_holder()
-        depth = holder.depth
         request = _Request()
         request.start_response = start_response
+        scope = open_scope()
         try:
-            holder.depth = depth + 1
             body = self._app(environ, request.start)
             if type(body) is list or _is_finished(body):
-                end_scope(holder, depth, request.failed)
+                scope.close(request.failed)
                 return body
         except BaseException:
-            end_scope(holder, depth, True)
+            scope.close(True)
             raise
-        request.holder, request.outer_depth, request.body = holder, depth, body
+        request.scope, request.body = scope, body
         return request
 
 
@@ -71,8 +67,7 @@ class _Request:
     """One request's scope, and the body that the server is given. A constructor would double its cost."""
 
     start_response: StartResponse
-    holder: Holder
-    outer_depth: int
+    scope: ScopeHandle
     body: Iterable[bytes]
     failed = False
     sent = False
@@ -97,9 +92,9 @@ class _Request:
         try:
             _close(body)
             # A stream that stopped half-way may have stopped half-way through a reply.
-            end_scope(self.holder, self.outer_depth, self.failed or not self.sent)
+            self.scope.close(self.failed or not self.sent)
         except BaseException:
-            end_scope(self.holder, self.outer_depth, True)
+            self.scope.close(True)
             raise
 
 
@@ -113,8 +108,7 @@ class _Shedding:
         self._header = ("Retry-After", str(math.ceil(retry_after)))
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        holder = current_holder()
-        refusals = holder.refusals
+        earlier_refusals = refusals()
         response = _HeldResponse(start_response)
         try:
             body = response.run(self._app, environ)
@@ -125,7 +119,7 @@ class _Shedding:
             length = ("Content-Length", str(len(_APOLOGY)))
             start_response(_UNAVAILABLE, [("Content-Type", "text/plain"), length, self._header])
             return [_APOLOGY]
-        if holder.refusals != refusals and response.status.startswith("500"):
+        if refusals() != earlier_refusals and response.status.startswith("500"):
             # A framework has caught the error, and made its own page of it.
             response.status = _UNAVAILABLE
             response.headers = [*(each for each in response.headers if each[0].lower() != "retry-after"), self._header]

@@ -1,15 +1,19 @@
 """A fair, keyed, greenlet-local connection pool. Importing it patches nothing and loads no driver."""
 
-from typing import TYPE_CHECKING, Any
+import importlib
+from typing import TYPE_CHECKING
 
+from greenpool._api.pool import Pool
+from greenpool._api.process import add_listener, close_all, configure, remove_listener, stats
+from greenpool._api.reporting import report
+from greenpool._api.scopes import scope
+from greenpool._api.table import get_pool
+from greenpool._core.events import Event
+from greenpool._core.statistics import Stats
+from greenpool._runtime.plugins import import_submodule
 from greenpool.errors import PatchError, PoolClosed, PoolError, PoolFull, PoolTimeout
-from greenpool.events import Event, add_listener, remove_listener
-from greenpool.pool import Pool
-from greenpool.process import close_all, configure, stats
-from greenpool.reporting import report
-from greenpool.scopes import scope
-from greenpool.statistics import Stats
-from greenpool.table import get_pool
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Event",
@@ -32,22 +36,21 @@ __all__ = [
     "stats",
 ]
 
+# These import a driver's library, so they are loaded when they are first named.
+_LAZY = {"MongoClient": "greenpool.drivers.mongo.client"}
+
 
 def patch_pymongo() -> None:
     """Give libraries that are imported after this call greenpool's client where they ask for PyMongo's."""
-    from greenpool.drivers.mongo.takeover import take_over
-
-    take_over()
+    importlib.import_module("greenpool.drivers.mongo.takeover").take_over()
 
 
 if TYPE_CHECKING:
     from greenpool.drivers.mongo.client import MongoClient
 else:
 
-    def __getattr__(name: str) -> Any:
-        if name != "MongoClient":
-            raise AttributeError(f"module 'greenpool' has no attribute {name!r}")
-        from greenpool.drivers.mongo.client import MongoClient
-
-        globals()[name] = MongoClient
-        return MongoClient
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            return import_submodule(__name__, name)
+        found = globals()[name] = getattr(importlib.import_module(_LAZY[name]), name)
+        return found

@@ -1,5 +1,7 @@
 """The errors that a pool raises."""
 
+from typing import NamedTuple
+
 
 class PoolError(Exception):
     """Base of every error that greenpool raises while it is in use."""
@@ -19,3 +21,11 @@ class PoolClosed(PoolError):
 
 class PatchError(PoolError):
     """Monkey-patching is missing or came too late. The message names the cure."""
+
+
+class ErrorTypes(NamedTuple):
+    """The classes that a pool raises. A driver gives subclasses that its library's own handlers catch too."""
+
+    timeout: type[PoolTimeout] = PoolTimeout
+    full: type[PoolFull] = PoolFull
+    closed: type[PoolClosed] = PoolClosed

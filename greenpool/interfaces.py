@@ -22,7 +22,7 @@ class IRuntime(Interface):
     def is_patched() -> bool:
         """Whether this runtime has patched the process."""
 
-    def waiter() -> Any:
+    def waiter() -> object:
         """A token for one `park`."""
 
     def park(waiter: Any, timeout: float | None, background: bool) -> None:
@@ -48,6 +48,13 @@ class IRuntime(Interface):
 
     def after_fork() -> None:
         """In a forked child, stop sharing the hub's kernel state with the parent."""
+
+
+class IExpiringWaits(Interface):
+    """For a runtime that ends its own timed waits by throwing into the waiter. Without it, every throw interrupts."""
+
+    def is_expired_wait(origin: greenlet) -> bool:
+        """Whether what `origin` is throwing into the calling greenlet only ends a wait such as `Event.wait(1)`."""
 
 
 class IDriver(Interface):
@@ -78,34 +85,34 @@ class ITransactional(IDriver):
 
     `interrupted` says that a timeout, kill or signal handler has hit the holder, so a reply may be unread.
     `reset` follows, and must roll back: it alone ends a `current()` lease.
+
+    It may have a method `is_lost(client)`, which is asked before `current()`'s client is used again outside any
+    block. True has the client replaced, so it must mean that no uncommitted work went with it.
     """
 
     def begin(client: Any, interrupted: bool) -> bool:
         """A block takes charge of the transaction. Return False if the holder's own is in charge, or raise."""
 
-    def abandon(client: Any) -> bool:
-        """The block's generator was closed, and `current()` keeps the client. Perhaps in a finalizer, so no I/O.
-
-        See that it rolls back before its next use, or return False to have it closed.
-        """
-
-    def commit(client: Any, interrupted: bool) -> None:
-        """The block ended cleanly. Commit, or raise."""
+    def commit(client: Any, interrupted: bool) -> bool | None:
+        """The block ended cleanly. Commit, or raise. Returning True says that no reply is unread after all."""
 
     def rollback(client: Any, interrupted: bool) -> bool:
         """An exception left the block, or `commit` raised. Roll back, or return False to have the client closed."""
 
 
 class IMultiplexer(Interface):
-    """Stands behind one client that every greenlet shares, and whose sockets are pooled."""
+    """Stands behind one client that every greenlet shares, and whose sockets are pooled.
 
-    permits = Attribute("The `Source` of its leases, from `greenpool.multiplex.permit_source`.")
+    `pool`, `core` and `hub` are a `SharedPool`, a `PoolCore` and a `HubContext`, from `greenpool.multiplex`.
+    """
 
-    def make_client(pool: Any) -> Any:
+    errors = Attribute("The `greenpool.errors.ErrorTypes` that its pool raises.")
+
+    def make_client(pool: Any) -> object:
         """The pool's client. It must refer to the pool, and start nothing."""
 
-    def make_branch(pool: Any, home: Any) -> Any:
-        """The pool's `greenpool.multiplex.SharedBranch` for one process and hub. Does no I/O."""
+    def make_local(core: Any, hub: Any) -> object:
+        """`SharedLocalPool(core, hub, hooks)` or a subclass's: the pool's share of one process and hub. Does no I/O."""
 
     def time_left() -> float | None:
         """What remains of a deadline that the caller set in the client's own way."""
@@ -126,9 +133,12 @@ class Recipe:
     identity: object
     """All that tells this target from another, normalised, secrets included. It is only ever hashed."""
     settings: Settings
-    make_driver: Callable[[str | None], Any]
+    make_driver: Callable[[str | None], object]
     """Returns an `IDriver` or `IMultiplexer`. It is given the digest that keys which differ only in their
     suffix have in common, or None for a pool that is not persistent."""
+    surroundings: Callable[[], object] | None = None
+    """Reads whatever outside the call is part of `identity`, such as environment variables. While its answer stays
+    the same, a repeated call is not parsed again."""
 
 
 class IScheme(Interface):

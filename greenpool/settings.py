@@ -3,11 +3,30 @@
 import dataclasses
 import difflib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
-from typing import Any
+from typing import TypedDict
 
 UNLIMITED = math.inf
+
+Seconds = float | str | timedelta
+Count = int | str
+
+
+class SettingsKeywords(TypedDict, total=False):
+    """The settings as callers write them. None is no limit."""
+
+    max_size: Count | None
+    min_size: Count | None
+    acquire_timeout: Seconds | None
+    max_waiting: Count | None
+    max_connecting: Count | None
+    connect_timeout: Seconds | None
+    max_idle: Seconds | None
+    max_lifetime: Seconds | None
+    max_uses: Count | None
+    check_after: Seconds | None
+    leak_after: Seconds | None
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -86,7 +105,7 @@ def read(name: str, value: object) -> float:
     return _READERS[name](name, value)
 
 
-def suggest(name: str, known: Any) -> str:
+def suggest(name: str, known: Iterable[str]) -> str:
     """The tail of an error about a misspelt name."""
-    close = difflib.get_close_matches(name.lower(), known, n=1)
+    close = difflib.get_close_matches(name.lower(), list(known), n=1)
     return f"; did you mean {close[0]!r}?" if close else ""

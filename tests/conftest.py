@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 import greenpool
-from greenpool.budget import budget
+from greenpool._api.registry import registry
 from tests.support import GREEN, Factory, eventually
 from tools.postgres import Postgres
 from tools.servers import HOST, Redis, ReplicaSet
@@ -27,7 +27,7 @@ def nothing_left_behind():
     yield
     greenpool.close_all(timeout=1)
     greenpool.configure(max_connections=None, max_keys=20_000, runtime=None)
-    eventually(lambda: not budget.slots, timeout=5)
+    eventually(lambda: not registry.commons.limit.slots, timeout=5)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from pathlib import Path
 import greenlet
 import pytest
 
-from greenpool.plugins import patched_runtime
+from greenpool.runtime import patched_runtime
 from tools.census import greenlets, sockets
 
 ROOT = Path(__file__).resolve().parent.parent

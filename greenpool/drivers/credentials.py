@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from greenpool.slots import Postponed
+from greenpool.multiplex import DeferredConnectError
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ class Credentials:
             if not (isinstance(answer, tuple | list) and [type(part) for part in answer] == [str, str] and answer[0]):
                 raise TypeError("the credentials callable must return (username, password), as two strings")
         except Exception as error:
-            raise Postponed("the credentials callable failed") from error
+            raise DeferredConnectError("the credentials callable failed") from error
         return Login(*answer)
 
     def connect(self, connect: Callable[[Login], T], is_refusal: Callable[[Exception], bool]) -> tuple[T, Login]:

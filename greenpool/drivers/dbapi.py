@@ -12,9 +12,8 @@ from typing import Any
 from zope.interface import implementer
 
 from greenpool.errors import PoolError
-from greenpool.factories import label_of
-from greenpool.home import current_home, log
 from greenpool.interfaces import ITransactional
+from greenpool.runtime import current_hub, label_of, log
 
 _reported: set[tuple[str, str]] = set()
 
@@ -52,13 +51,13 @@ class DBAPI:
     def connect(self) -> Any:
         client = self.function()
         try:
-            home, turns = current_home(), []
-            if home.runtime.cooperative:
-                home.spawn(lambda: turns.append(True))
+            hub, turns = current_hub(), []
+            if hub.runtime.cooperative:
+                hub.spawn(lambda: turns.append(True))
             self.check(client)
             # A green socket does not yield when the reply is there already.
-            if home.runtime.cooperative and not (self.blocking or turns or _has_green_socket(client, 3)):
-                _report_blocking(label_of(self.function), type(client).__module__, home.runtime_name)
+            if hub.runtime.cooperative and not (self.blocking or turns or _has_green_socket(client, 3)):
+                _report_blocking(label_of(self.function), type(client).__module__, hub.runtime_name)
         except BaseException:
             with contextlib.suppress(Exception):
                 client.close()
@@ -86,9 +85,6 @@ class DBAPI:
     def begin(self, client: Any, interrupted: bool) -> bool:
         self._refuse_interrupted(interrupted, "the block cannot begin, and pending work is rolled back")
         return True
-
-    def abandon(self, client: Any) -> bool:
-        return False
 
     def commit(self, client: Any, interrupted: bool) -> None:
         self._refuse_interrupted(interrupted, "nothing was committed")

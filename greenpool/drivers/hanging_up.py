@@ -4,7 +4,7 @@ import _socket
 import contextlib
 import os
 
-from greenpool.home import current_home
+from greenpool.runtime import current_hub
 
 _A_TURN = 0.01
 
@@ -13,4 +13,4 @@ def wake_reader(descriptor: int) -> None:
     """Call it before closing: a hub never hears of a closed descriptor, and would leave its reader parked."""
     with contextlib.suppress(OSError), contextlib.closing(_socket.socket(fileno=os.dup(descriptor))) as twin:
         twin.shutdown(_socket.SHUT_RDWR)
-    current_home().pause(_A_TURN)
+    current_hub().pause(_A_TURN)

@@ -1,1 +1,7 @@
 """Exports the pools' statistics and events: `prometheus` and `opentelemetry`."""
+
+from functools import partial
+
+from greenpool.runtime import import_submodule
+
+__getattr__ = partial(import_submodule, __name__)

@@ -7,7 +7,7 @@ from functools import partial
 
 from opentelemetry.metrics import CallbackOptions, Meter, MeterProvider, Observation, get_meter
 
-from greenpool.events import Event, add_listener, remove_listener
+from greenpool import Event, add_listener, remove_listener
 from greenpool.metrics.series import BUCKETS, MAX_NAMES, Series
 
 PREFIX = "db.client.connection."

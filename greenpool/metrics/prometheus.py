@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from time import monotonic
 from typing import Any
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, Metric
 
-from greenpool.events import Event, add_listener, remove_listener
-from greenpool.home import Home, current_home
+from greenpool import Event, add_listener, remove_listener
 from greenpool.metrics.series import BUCKETS, MAX_NAMES, Series
-from greenpool.native import LOCK
+from greenpool.runtime import HubContext, current_hub, monotonic
 
 REFRESH = 1.0
 
@@ -104,27 +102,25 @@ class _Refresher:
 
     def __init__(self, collector: _Collector) -> None:
         self._collector = collector
-        self._home: Home | None = None
+        self._hub: HubContext | None = None
         self._due = 0.0
         self._stirred = False
 
     def stir(self) -> None:
         self._stirred = True
-        if self._home is None or self._home.left:
-            home = current_home()
-            with LOCK:
-                home.watch(self)
-                self._home = home
+        if self._hub is None or self._hub.left:
+            hub = self._hub = current_hub()
+            hub.watch(self)
 
     def tick(self, now: float) -> bool:
-        home = self._home
-        if home is None or not self._stirred:
-            self._home = None
+        hub = self._hub
+        if hub is None or not self._stirred:
+            self._hub = None
             return False
-        # With no pool left the janitor is about to stop, and the last values cannot wait.
-        if now >= self._due or not home.residents:
+        # With no pool left the housekeeper is about to stop, and the last values cannot wait.
+        if now >= self._due or not hub.maintained:
             self._due, self._stirred = now + REFRESH, False
-            home.spawn(self._refresh)
+            hub.spawn(self._refresh)
         return True
 
     def _refresh(self) -> None:

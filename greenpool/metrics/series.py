@@ -2,8 +2,8 @@
 
 from collections import Counter, defaultdict
 
-from greenpool.native import LOCK
-from greenpool.pool import pools
+from greenpool.frameworks import pools
+from greenpool.runtime import thread
 from greenpool.settings import UNLIMITED, count
 
 MAX_NAMES = 100
@@ -18,11 +18,12 @@ class Series:
     def __init__(self, max_names: int | str | None) -> None:
         self._limit = count("max_names", max_names)
         self._labels: set[str] = set()
+        self._lock = thread.RLock()
 
     def label(self, name: str) -> str:
         target = name.partition("#")[0]
         if target not in self._labels:
-            with LOCK:
+            with self._lock:
                 if len(self._labels) >= self._limit:
                     target = OTHER
                 self._labels.add(target)
@@ -30,14 +31,13 @@ class Series:
 
     def read(self) -> dict[str, Counter[str]]:
         """The sums for each label. One whose pools have all closed reads 0, and does not keep its last value."""
-        with LOCK:
-            every = list(pools.values())
+        with self._lock:
             sums: dict[str, Counter[str]] = defaultdict(Counter, {label: Counter() for label in self._labels})
-        for pool in every:
+        for pool in pools():
             total = sums[self.label(pool.name)]
-            if not pool._tally.branches:
-                continue  # asleep
-            stats, settings = pool.stats(), pool._settings
+            if pool.asleep:
+                continue
+            stats, settings = pool.stats(), pool.settings
             total.update(
                 idle=stats.idle,
                 used=stats.open - stats.idle,

@@ -9,11 +9,9 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from greenpool.budget import budget
+from greenpool import Pool, configure, scope
 from greenpool.errors import PoolClosed, PoolTimeout
-from greenpool.pool import Pool
-from greenpool.process import configure
-from greenpool.scopes import scope
+from greenpool.frameworks import max_connections
 from greenpool.testing.storm import Storm
 from greenpool.testing.tasks import (
     PATIENCE,
@@ -202,7 +200,7 @@ class DriverContract:
         expect(isinstance(Task(self._ask, pool).join(), PoolClosed), True, "whether a closed pool raises PoolClosed")
 
     def test_the_process_wide_cap_covers_it(self) -> None:
-        self._cleanup.callback(configure, max_connections=str(budget.limit))
+        self._cleanup.callback(configure, max_connections=str(max_connections()))
         configure(max_connections=2)
         first, second = self._open(), self._open()
         hold_together(first, 2, self.identify)

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from typing import Self
 
-from greenpool.native import pristine
+from greenpool.runtime import pristine
 
 HOST = "127.0.0.1"
 _ORDERS_EVERY_MS = 10

@@ -4,12 +4,11 @@ import contextlib
 import random
 from collections import Counter
 from collections.abc import Callable
-from time import monotonic
 from typing import Any
 
+from greenpool import Pool, scope
 from greenpool.errors import PoolTimeout
-from greenpool.pool import Pool
-from greenpool.scopes import scope
+from greenpool.runtime import monotonic
 from greenpool.testing.tasks import PATIENCE, Interruption, Task, is_green, pause
 
 ENOUGH = 30  # replies, and interruptions, before a storm counts as one

@@ -1,15 +1,13 @@
 """Concurrent work for the contract's tests, on whichever runtime the process has."""
 
 from collections.abc import Callable
-from time import monotonic
 from typing import Any
 from unittest import SkipTest
 
 from greenlet import getcurrent, greenlet
 
-from greenpool.home import current_home
-from greenpool.pool import Pool
-from greenpool.waiting import poll
+from greenpool import Pool
+from greenpool.runtime import current_hub, monotonic, poll
 
 PATIENCE = 20.0
 
@@ -19,7 +17,7 @@ class Interruption(BaseException):
 
 
 def is_green() -> bool:
-    return bool(current_home().runtime.cooperative)
+    return bool(current_hub().runtime.cooperative)
 
 
 def needs_greenlets() -> None:
@@ -28,11 +26,11 @@ def needs_greenlets() -> None:
 
 
 def pause(seconds: float) -> None:
-    current_home().pause(seconds)
+    current_hub().pause(seconds)
 
 
 def eventually(condition: Callable[[], object], what: str) -> None:
-    if not poll(current_home(), lambda: bool(condition()), monotonic() + PATIENCE):
+    if not poll(current_hub(), lambda: bool(condition()), monotonic() + PATIENCE):
         raise AssertionError(f"gave up waiting until {what}")
 
 
@@ -46,7 +44,7 @@ def until_stats(pool: Pool[Any], **wanted: int) -> None:
         stats = pool.stats()
         return {name: getattr(stats, name) for name in wanted}
 
-    if not poll(current_home(), lambda: actual() == wanted, monotonic() + PATIENCE):
+    if not poll(current_hub(), lambda: actual() == wanted, monotonic() + PATIENCE):
         expect(actual(), wanted, "the pool's statistics")
 
 
@@ -67,7 +65,7 @@ class Task:
                 self.error = error
             self.done = True
 
-        current_home().runtime.spawn(run)
+        current_hub().runtime.spawn(run)
 
     def join(self) -> BaseException | None:
         eventually(lambda: self.done, "a task had ended")
@@ -81,7 +79,7 @@ class Task:
     def interrupt(self) -> Interruption:
         error = Interruption()
         if self._greenlet is not None:
-            current_home().runtime.interrupt(self._greenlet, error)
+            current_hub().runtime.interrupt(self._greenlet, error)
         return error
 
 

@@ -6,7 +6,7 @@ from celery import Celery, Task, shared_task, signals
 import greenpool
 from greenpool import Pool
 from greenpool.adapters.celery import install
-from greenpool.holders import current_holder
+from greenpool.runtime import current_state
 from tests.support import Interruption, until_stats
 
 
@@ -15,7 +15,7 @@ def app():
     with Celery(broker="memory://", set_as_current=False) as app:
         install(app)
         yield app
-    assert current_holder().depth == 0
+    assert len(current_state().scopes) == 0
 
 
 @pytest.fixture
@@ -142,7 +142,7 @@ def test_installing_twice_gives_one_scope(app):
 
     @app.task(shared=False)
     def depth():
-        return current_holder().depth
+        return len(current_state().scopes)
 
     assert depth.apply().get() == depth() == 1
 

@@ -8,7 +8,7 @@ import pytest
 import greenpool
 from greenpool import Pool, PoolFull, PoolTimeout
 from greenpool.adapters.wsgi import Middleware
-from greenpool.holders import current_holder
+from greenpool.runtime import current_state
 from tests.support import Holding, Interruption, until_stats
 
 TEXT = [("Content-Type", "text/plain")]
@@ -44,7 +44,7 @@ class Server:
 @pytest.fixture
 def server():
     yield Server()
-    assert current_holder().depth == 0
+    assert len(current_state().scopes) == 0
 
 
 @pytest.fixture

@@ -1,9 +1,9 @@
 import pytest
 
 import greenpool
-from greenpool.budget import budget
+from greenpool._api.registry import registry
 from greenpool.drivers.mongo.batch import traffic
-from greenpool.pool import pools
+from greenpool.frameworks import pools
 from tests.mongo.support import Commands
 from tests.support import eventually
 
@@ -18,9 +18,9 @@ def no_worker_left_behind():
 def nothing_left_behind():
     """Unlike `close_all`, this does not wait for the monitors, which is most of a short test's time."""
     yield
-    for pool in list(pools.values()):
+    for pool in pools():
         pool.close(timeout=1)
-    eventually(lambda: not budget.slots and not traffic._current, timeout=5)
+    eventually(lambda: not registry.commons.limit.slots and not traffic._current, timeout=5)
 
 
 @pytest.fixture(autouse=True)

@@ -64,9 +64,9 @@ def test_a_batch_uses_the_socket_that_it_queued_for(servers, name, seen):
         settle()
         queued_at = [
             each.address
-            for b in client._greenpool_pool._branches.values()
+            for b in client._greenpool_pool.local_pools().values()
             for each in b.server_pools.values()
-            if each.lane.waiters
+            if each.queue.waiters
         ]
         holding.finish()
         assert [task.result() for task in tasks] == [{"_id": n} for n in range(3)]

@@ -294,7 +294,7 @@ def test_each_hub_merges_its_own_callers(mongo, plain, name):
     run_program(
         """
         import sys, time, greenpool
-        from greenpool import native
+        from greenpool import runtime as native
         from tests.batch.support import finds, together
         from tests.mongo.support import Commands
 

@@ -10,6 +10,7 @@ import greenlet
 import pytest
 
 from greenpool import Pool, scope
+from greenpool.runtime import current_hub
 from tests.support import (
     Factory,
     Holding,
@@ -123,6 +124,7 @@ def interrupt_at(points, function):
         earlier(event, switch)
 
     earlier = greenlet.settrace(trace)
+    current_hub().check_tracer()
     try:
         task = Task(function)
         task.join()

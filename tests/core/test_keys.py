@@ -97,7 +97,7 @@ def test_keys_that_nobody_uses_do_not_pile_up():
 def test_a_pool_that_slept_wakes_as_the_same_pool():
     pool = get_pool(Client, max_idle=0.01)
     lease_once(pool)
-    eventually(lambda: not pool._branches)
+    eventually(lambda: pool.asleep)
     assert not lease_once(pool).closed
     assert get_pool(Client, max_idle=0.01) is pool
     assert pool.stats().created == 2

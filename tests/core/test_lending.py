@@ -110,7 +110,7 @@ def test_case_5_a_timeout_fails_only_its_waiter(factory):
 
 
 def test_the_janitor_ends_long_waits(factory, monkeypatch):
-    monkeypatch.setattr("greenpool.lane.LONG_WAIT", 0)
+    monkeypatch.setattr("greenpool._core.queue.LONG_WAIT", 0)
     pool = Pool(factory, max_size=1, acquire_timeout=0.3)
     with pool.lease(timeout=10):
         forever = queue_up(pool, lambda pool: lease_once(pool, timeout=float("inf")))

@@ -1,7 +1,8 @@
 import pytest
 
 import greenpool
-from greenpool import Pool, get_pool, native
+from greenpool import Pool, get_pool
+from greenpool import runtime as native
 from tests.support import Factory, eventually, green, lease_once, run_program, until_stats
 
 
@@ -14,7 +15,7 @@ def test_importing_patches_nothing_and_loads_no_driver():
         with greenpool.scope():
             pass
         assert not {"ssl", "pymongo", "gevent", "eventlet"} & set(sys.modules)
-        assert not greenpool.home.homes
+        assert not greenpool.runtime.all_hubs()
         greenpool.MongoClient
         assert "pymongo" in sys.modules
         """,
@@ -36,7 +37,7 @@ def test_close_all_leaves_no_greenlet_or_thread_and_the_table_works_again():
         assert running() != before
         greenpool.close_all()
         assert not factory.live and not greenpool.stats() and greenlet.gettrace() is None
-        eventually(lambda: running() == before, timeout=0.09 if greenpool.home.current_home().thread else 10)
+        eventually(lambda: running() == before, timeout=0.09 if greenpool.runtime.current_hub().thread else 10)
         assert not lease_once(greenpool.get_pool(factory, min_size=2)).closed
         """
     )
@@ -179,7 +180,7 @@ def test_a_forked_child_never_speaks_on_an_exclusive_clients_socket():
             far_ends[0].sendall(b"!")
             os._exit(0 if asking.join().value != b"!" else 1)
         # Blocks the whole parent, so that the child has every chance to eat the reply.
-        assert greenpool.native.pristine("posix").waitpid(child, 0)[1] == 0
+        assert greenpool.runtime.pristine("posix").waitpid(child, 0)[1] == 0
         assert asking.result() == b"!"
         """
     )

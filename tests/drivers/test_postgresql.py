@@ -276,7 +276,7 @@ def test_a_forked_child_does_not_go_on_with_its_parents_handshake():
         task = Task(lease_once, pool)
         server = listener.accept()[0]
         assert len(server.recv(8)) == 8  # it asks for TLS, and waits for the answer
-        [worker] = pool._branch(greenpool.holders.current_holder()).home.workers
+        [worker] = greenpool.runtime.current_hub().workers
         if not (child := os.fork()):
             eventually(lambda: worker.dead, 5)
             os._exit(not isinstance(task.join(5).error, greenpool.PoolClosed))

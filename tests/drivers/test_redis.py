@@ -270,7 +270,7 @@ def test_a_drain_lets_a_lease_finish(connect):
     pool = connect()
     with pool.lease() as client:
         closing = Task(pool.close)
-        eventually(lambda: pool._closed)
+        eventually(lambda: pool.closed)
         assert isinstance(Task(client.ping).join().error, PoolClosed)
         assert client.ping()
     closing.result()

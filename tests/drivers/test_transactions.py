@@ -153,11 +153,21 @@ def test_a_generator_that_does_not_finish_commits_nothing(pool, table, insert):
     next(abandoned)
     abandoned.close()
     with greenpool.scope():
-        next(outliving := writer())
-    with pytest.raises(PoolError, match="outlived its scope"):
-        next(outliving)
+        next(dropped := writer())
+    del dropped
     lease_once(pool)
     assert table.rows() == []
+
+
+def test_a_block_that_outlives_its_scope_keeps_its_transaction(pool, table, insert):
+    def writer():
+        with pool.lease():
+            yield insert(1)
+            insert(2)
+
+    with greenpool.scope():
+        next(outliving := writer())
+    assert list(outliving) == [] and table.rows() == [1, 2]
 
 
 @pytest.fixture

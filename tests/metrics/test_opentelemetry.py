@@ -5,7 +5,7 @@ from opentelemetry.semconv._incubating.attributes import db_attributes
 from opentelemetry.semconv._incubating.metrics import db_metrics
 
 import greenpool
-from greenpool.events import listeners
+from greenpool._api.registry import registry
 from greenpool.metrics import opentelemetry
 from tests.support import eventually, lease_once, run_program
 
@@ -82,7 +82,7 @@ def test_suffixes_and_secrets_stay_out(reader):
 def test_it_can_be_uninstalled_and_installed_again(reader, provider):
     opentelemetry.uninstall(provider)
     lease_once(pool := greenpool.Pool(dict))
-    assert not listeners and collect(reader) == {}
+    assert not registry.commons.listeners.every and collect(reader) == {}
     opentelemetry.install(provider)
     assert collect(reader)["count", pool.name, "idle"] == 1
 

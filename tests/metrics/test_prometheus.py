@@ -5,7 +5,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 import greenpool
-from greenpool.events import listeners
+from greenpool._api.registry import registry as records
 from greenpool.metrics import prometheus
 from tests.support import Factory, Task, eventually, lease_once, run_program
 
@@ -98,7 +98,7 @@ def test_a_release_in_a_finalizer_does_not_wait_for_a_lock_that_a_scrape_holds(r
 
 def test_uninstall_leaves_nothing(registry):
     prometheus.uninstall(registry)
-    assert not listeners and scrape(registry) == {}
+    assert not records.commons.listeners.every and scrape(registry) == {}
 
 
 def test_multiprocess_mode_sums_the_workers(tmp_path, monkeypatch):
@@ -106,7 +106,7 @@ def test_multiprocess_mode_sums_the_workers(tmp_path, monkeypatch):
     run_program("""
         import os, greenpool
         from prometheus_client import CollectorRegistry, multiprocess
-        from greenpool.home import current_home
+        from greenpool.runtime import current_hub
         from greenpool.metrics import prometheus
         from tests.support import eventually
 
@@ -125,6 +125,6 @@ def test_multiprocess_mode_sums_the_workers(tmp_path, monkeypatch):
         assert os.waitpid(child, 0)[1] == 0 and value("wait_seconds_count") == 2
         multiprocess.mark_process_dead(child)
         greenpool.close_all()
-        eventually(lambda: current_home().is_quiet())
+        eventually(lambda: current_hub().is_quiet())
         assert value("connections", state="used") == value("connections", state="idle") == 0
     """)

@@ -119,7 +119,7 @@ def test_forks_under_load_cost_the_parent_no_error(run):
 def test_native_threads_with_hubs_of_their_own_share_the_key(run, first_user):
     run(
         """
-        from greenpool.native import thread
+        from greenpool.runtime import thread
         results, hold = [], thread.allocate_lock()
         hold.acquire()
 
@@ -154,7 +154,7 @@ def test_what_a_thread_drops_before_its_hub_stops_is_cleaned_up_by_another(run):
     run(
         """
         import pymongo
-        from greenpool.native import thread
+        from greenpool.runtime import thread
         things.insert_many({{"_id": number}} for number in range(10))
         finished, hold = [], thread.allocate_lock()
         hold.acquire()

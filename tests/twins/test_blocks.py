@@ -101,7 +101,7 @@ def test_a_generator_that_another_greenlet_takes_over_keeps_its_transaction(bloc
     next(writing)
     if finished:
         assert list(writing) == []
-    del writing, starter
+    del writing
     gc.collect()
     with block() as connection:
         insert(connection, 3)

@@ -8,7 +8,7 @@ from pymongo.client_options import _parse_credentials
 from pymongo.errors import OperationFailure
 from pymongo.pool_options import PoolOptions
 
-from greenpool.slots import Postponed
+from greenpool.multiplex import DeferredConnectError
 
 T = TypeVar("T")
 AUTHENTICATION_FAILED = 18
@@ -42,7 +42,7 @@ class RotatingCredentials:
             if not (isinstance(answer, tuple | list) and [type(part) for part in answer] == [str, str] and answer[0]):
                 raise TypeError("the credentials callable must return (username, password), as two strings")
         except Exception as error:
-            raise Postponed("the credentials callable failed") from error
+            raise DeferredConnectError("the credentials callable failed") from error
         known, parsed = self._latest
         # While the answer stays the same so does this object, in which PyMongo keeps its derived keys.
         if known != tuple(answer):

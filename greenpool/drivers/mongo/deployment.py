@@ -1,11 +1,10 @@
-"""Deployments: one topology and its monitors, for all the keys in a home that would watch it alike."""
+"""Deployments: one topology and its monitors, for all the keys in a hub that would watch it alike."""
 
 from __future__ import annotations
 
 import itertools
 import weakref
 from collections.abc import Callable
-from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from greenlet import getcurrent, greenlet
@@ -14,16 +13,23 @@ from pymongo.errors import ServerSelectionTimeoutError
 from pymongo.synchronous.pool import Pool as PyMongoPool
 from pymongo.synchronous.topology import Topology
 
-from greenpool import forking, plugins
 from greenpool.drivers.mongo import monitors, seam
-from greenpool.drivers.mongo.blueprint import Blueprint, set_tls_context
-from greenpool.home import Home
-from greenpool.native import LOCK
+from greenpool.drivers.mongo.config import SharedConfig, set_tls_context
+from greenpool.multiplex import LOCK
+from greenpool.runtime import (
+    BackgroundCall,
+    ChangeNotifier,
+    HubContext,
+    monotonic,
+    patched_runtime,
+    poll,
+    sever,
+    sever_worker,
+)
 from greenpool.settings import UNLIMITED
-from greenpool.waiting import Errand, Signal, poll
 
 if TYPE_CHECKING:
-    from greenpool.drivers.mongo.branch import MongoBranch
+    from greenpool.drivers.mongo.local import MongoLocalPool
     from greenpool.drivers.mongo.server_pool import ServerPool
 
 _generations = itertools.count(step=1 << 32)
@@ -61,9 +67,9 @@ class ServerState:
         self.pools: dict[ServerPool, None] = {}
         self._deployment = deployment
         deployment.servers[address] = self
-        for branch in list(deployment.branches):
-            if branch.is_eager:
-                branch.pool_for(self)
+        for local in list(deployment.local_pools):
+            if local.is_eager:
+                local.pool_for(self)
 
     def stale_generation(self, generation: int, service_id: object) -> bool:
         return bool(self.gen.stale(generation, service_id))
@@ -108,7 +114,7 @@ class SharedTopology(Topology):
     only monitors and workers ever take this topology's.
     """
 
-    def __init__(self, settings: Any, changed: Signal, is_green: bool) -> None:
+    def __init__(self, settings: Any, changed: ChangeNotifier, is_green: bool) -> None:
         super().__init__(settings)
         self._is_green = is_green
         self.snapshot: tuple[Any, dict[Any, Any]] = (self._description, {})
@@ -128,38 +134,38 @@ class SharedTopology(Topology):
 
 
 class Deployment:
-    def __init__(self, home: Home, blueprint: Blueprint) -> None:
-        self.home = home
-        self.identity = blueprint.monitoring
+    def __init__(self, hub: HubContext, config: SharedConfig) -> None:
+        self.hub = hub
+        self.identity = config.monitoring
         self.topology: SharedTopology | None = None
-        self.changed = Signal(home)
-        self.branches: dict[MongoBranch, None] = {}
+        self.changed = ChangeNotifier(hub)
+        self.local_pools: dict[MongoLocalPool, None] = {}
         self.servers: dict[Any, ServerState] = {}
         self.due = UNLIMITED  # when it closes, if no key has come back
         self._monitor_pools: weakref.WeakSet[MonitorPool] = weakref.WeakSet()
-        self._errands: weakref.WeakKeyDictionary[object, Errand] = weakref.WeakKeyDictionary()
+        self._calls: weakref.WeakKeyDictionary[object, BackgroundCall] = weakref.WeakKeyDictionary()
         self._closed = False
 
-    def open(self, blueprint: Blueprint) -> SharedTopology:
-        if blueprint.target.is_srv:
-            self._once(blueprint, blueprint.resolve)
-        self._once(self, lambda: self._start(blueprint))
+    def open(self, config: SharedConfig) -> SharedTopology:
+        if config.target.is_srv:
+            self._once(config, config.resolve)
+        self._once(self, lambda: self._start(config))
         assert self.topology is not None
         return self.topology
 
     def _once(self, subject: object, work: Callable[[], object]) -> None:
         with LOCK:
-            errand = self._errands.get(subject)
-            if errand is None or errand.error is not None:
-                errand = self._errands[subject] = Errand(self.home, work)
+            call = self._calls.get(subject)
+            if call is None or call.error is not None:
+                call = self._calls[subject] = BackgroundCall(self.hub, work)
         remaining = _csot.remaining()
-        if not errand.wait(UNLIMITED if remaining is None else remaining):
+        if not call.wait(UNLIMITED if remaining is None else remaining):
             raise ServerSelectionTimeoutError("timed out while looking for the deployment's servers")
 
-    def _start(self, blueprint: Blueprint) -> None:
-        settings = blueprint.monitor_settings()
+    def _start(self, config: SharedConfig) -> None:
+        settings = config.monitor_settings()
         settings._pool_class = self._make_pool
-        topology = self.topology = SharedTopology(settings, self.changed, is_green=self.home.thread is not None)
+        topology = self.topology = SharedTopology(settings, self.changed, is_green=self.hub.thread is not None)
         topology.open()
         if self._closed:
             topology.close()
@@ -178,10 +184,10 @@ class Deployment:
             set_tls_context(pool.opts, context)
             forget_tls_session(pool)
 
-    def part(self, branch: MongoBranch, linger: float) -> bool:
+    def part(self, local: MongoLocalPool, linger: float) -> bool:
         """Let a key go. Returns True if it was the last, and the caller must now `stop` this deployment."""
-        self.branches.pop(branch, None)
-        if self.branches or self._closed:
+        self.local_pools.pop(local, None)
+        if self.local_pools or self._closed:
             return False
         self.due = monotonic() + linger
         if not linger:
@@ -190,30 +196,30 @@ class Deployment:
 
     def _withdraw(self) -> None:
         self._closed = True
-        _deployments.pop((self.home, self.identity.digest), None)
-        self.home.residents.pop(self, None)
+        _deployments.pop((self.hub, self.identity.digest), None)
+        self.hub.maintained.pop(self, None)
 
     def tend(self, now: float) -> None:
         self.evict()
 
     def evict(self) -> None:
-        if not self.branches and not self._closed:
+        if not self.local_pools and not self._closed:
             self._withdraw()
-            self.home.or_current().spawn(self.stop)
+            self.hub.or_current().spawn(self.stop)
 
     def stop(self) -> None:
         """Stop the monitors. This blocks."""
-        if not self.home.is_here():
+        if not self.hub.is_here():
             self.forget()
         elif self.topology is not None:
             stopping = monitors.monitors_of(self.topology)
-            if self.home.runtime_name != plugins.patched_runtime():
+            if self.hub.runtime_name != patched_runtime():
                 for monitor in stopping:
                     monitors.let_end_quietly(monitor)
             self.topology.close()
             # They notice within half a second. close_all() waits for workers, and so for them.
             deadline = monotonic() + 1
-            self.home.spawn(lambda: poll(self.home, lambda: not any(map(monitors.is_running, stopping)), deadline))
+            self.hub.spawn(lambda: poll(self.hub, lambda: not any(map(monitors.is_running, stopping)), deadline))
 
     def forget(self) -> None:
         """Stop without a lock or a word on any socket: they belong to the parent, or to a hub that is not running."""
@@ -222,14 +228,14 @@ class Deployment:
             self.topology._opened = False
             for monitor in monitors.monitors_of(self.topology):
                 monitor.gc_safe_close()
-                if self.home.forked:
+                if self.hub.forked:
                     monitors.let_end_quietly(monitor)
         for server in self.servers.values():
             server.closed = True
         for pool in list(self._monitor_pools):
-            forking.sever([connection.conn for connection in list(pool.opened.values())])
+            sever([connection.conn for connection in list(pool.opened.values())])
             if pool.connecting is not None:
-                forking.sever_worker(pool.connecting)
+                sever_worker(pool.connecting)
 
 
 def forget_tls_session(pool: Any) -> None:
@@ -238,14 +244,14 @@ def forget_tls_session(pool: Any) -> None:
         pool._ssl_session_cache = [None]
 
 
-_deployments: dict[tuple[Home, str], Deployment] = {}
+_deployments: dict[tuple[HubContext, str], Deployment] = {}
 
 
-def join(branch: MongoBranch, blueprint: Blueprint) -> Deployment:
-    """The deployment for a new branch. The caller holds LOCK."""
-    place = (branch.home, blueprint.monitoring.digest)
-    deployment = _deployments.get(place) or Deployment(branch.home, blueprint)
-    branch.home.residents[deployment] = deployment.branches[branch] = None
+def join(local: MongoLocalPool, config: SharedConfig) -> Deployment:
+    """The deployment for a new local. The caller holds LOCK."""
+    place = (local.hub, config.monitoring.digest)
+    deployment = _deployments.get(place) or Deployment(local.hub, config)
+    local.hub.maintained[deployment] = deployment.local_pools[local] = None
     _deployments[place] = deployment
     deployment.due = UNLIMITED
     return deployment

@@ -1,10 +1,8 @@
 """greenpool's errors as they leave a MongoDB operation, where handlers written for PyMongo catch them too."""
 
-from typing import Any
-
 from pymongo.errors import InvalidOperation, WaitQueueTimeoutError
 
-from greenpool.errors import PoolClosed, PoolFull, PoolTimeout
+from greenpool.errors import ErrorTypes, PoolClosed, PoolFull, PoolTimeout
 
 
 class MongoPoolTimeout(PoolTimeout, WaitQueueTimeoutError):
@@ -19,8 +17,4 @@ class MongoPoolClosed(PoolClosed, InvalidOperation):
     pass
 
 
-ERRORS: dict[str, Any] = {
-    "timeout_error": MongoPoolTimeout,
-    "full_error": MongoPoolFull,
-    "closed_error": MongoPoolClosed,
-}
+ERRORS = ErrorTypes(MongoPoolTimeout, MongoPoolFull, MongoPoolClosed)

@@ -1,7 +1,6 @@
 """The pool events and debug logs that PyMongo's own pool would give."""
 
 import logging
-from time import monotonic
 from typing import Any
 
 from pymongo.errors import WaitQueueTimeoutError
@@ -12,6 +11,7 @@ from pymongo.monitoring import ConnectionClosedReason
 
 from greenpool.drivers.mongo import seam
 from greenpool.errors import PoolClosed
+from greenpool.runtime import monotonic
 
 is_logged = _CONNECTION_LOGGER.isEnabledFor
 

@@ -6,7 +6,7 @@ from typing import Any
 from zope.interface import implementer
 
 from greenpool.drivers.mongo import options as mongo_options
-from greenpool.drivers.mongo.blueprint import blueprint_for
+from greenpool.drivers.mongo.config import config_for
 from greenpool.drivers.mongo.driver import MongoDriver
 from greenpool.interfaces import IScheme, Recipe
 
@@ -21,7 +21,7 @@ def recipe_for(
         label=target.url.removesuffix("/"),
         identity=(target.url, target.values, target.credentials, target.batch),
         settings=normal,
-        make_driver=lambda digest: MongoDriver(blueprint_for(target, normal, digest)),
+        make_driver=lambda digest: MongoDriver(config_for(target, normal, digest)),
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections import defaultdict
 from functools import partial
-from time import monotonic
+from os import getpid
 from typing import TYPE_CHECKING, Any
 
 import pymongo
@@ -13,14 +13,11 @@ from pymongo.errors import PyMongoError
 from pymongo.server_api import ServerApi
 from pymongo.synchronous.client_session import ClientSession
 
-from greenpool import forking
 from greenpool.drivers.mongo import seam
 from greenpool.errors import PoolClosed, PoolError
-from greenpool.holders import Holder, current_holder
-from greenpool.home import Home, homes, log
-from greenpool.native import LOCK
+from greenpool.multiplex import LOCK, SocketCheckout
+from greenpool.runtime import GreenletState, HubContext, all_hubs, current_state, log, monotonic
 from greenpool.settings import UNLIMITED
-from greenpool.slots import Claim
 
 if TYPE_CHECKING:
     from greenpool.drivers.mongo.server_pool import ServerPool
@@ -34,12 +31,13 @@ NO_SUCH_TRANSACTION = 251
 class Transaction:
     """A transaction that may be open on a server."""
 
-    def __init__(self, server_session: Any, connection: Any, starter: Holder) -> None:
+    def __init__(self, server_session: Any, connection: Any, starter: GreenletState) -> None:
         self.server_session = server_session
         self.pool: ServerPool = connection.pool_ref()
-        self.pinned: Claim | None = None
+        self.pinned: SocketCheckout | None = None
         if connection.pinned_txn:  # behind a load balancer
-            self.pinned = next((slot.claim for slot in list(self.pool.lane.slots) if slot.client is connection), None)
+            lent = (slot.checkout for slot in list(self.pool.queue.slots) if slot.client is connection)
+            self.pinned = next((each for each in lent if isinstance(each, SocketCheckout)), None)
         self.starter = self.user = starter
         self.orphaned_at = UNLIMITED
         self.kill_at = UNLIMITED
@@ -47,28 +45,33 @@ class Transaction:
         self.kills = self.failures = 0
 
     def is_open(self) -> bool:
-        return self in self.pool.branch.transactions.open
+        return self in self.pool.local.transactions.open
 
     def abandon(self) -> None:
         """Only sets flags, so a finalizer may call it."""
         if not self.abandoned:
             self.server_session.mark_dirty()
             self.kill_at, self.abandoned = 0, True
-            for home in list(homes):  # its own may be a thread's whose hub never runs again
-                home.watched[self.pool.branch.transactions] = None
+            for hub in all_hubs():  # its own may be a thread's whose hub never runs again
+                hub.watched[self.pool.local.transactions] = None
+
+
+def has_open_transaction(owner: GreenletState) -> bool:
+    """Whether one that the greenlet has worked in is still open."""
+    return any(map(Transaction.is_open, (owner.attached or {}).get(Transaction, ())))
 
 
 class Transactions:
-    """One branch's open transactions."""
+    """One local's open transactions."""
 
-    def __init__(self, home: Home) -> None:
-        self._home = home
+    def __init__(self, hub: HubContext) -> None:
+        self._hub = hub
         self.open: dict[Transaction, None] = {}
         self.closing = False
 
     def add(self, transaction: Transaction) -> None:
         with LOCK:
-            self._home.watch(self)
+            self._hub.watch(self)
             self.open[transaction] = None
 
     def tick(self, now: float) -> bool:
@@ -81,10 +84,10 @@ class Transactions:
             if transaction.kill_at <= now:
                 transaction.kill_at = UNLIMITED
                 if (pinned := transaction.pinned) and pinned.slot and pinned.slot.client.pinned_txn:
-                    pinned.lane.revoke(pinned)
+                    pinned.queue.revoke(pinned)
                 due[transaction.pool].append(transaction)
         for pool, transactions in due.items():
-            self._home.or_current().spawn(partial(self._kill, pool, transactions))
+            self._hub.or_current().spawn(partial(self._kill, pool, transactions))
         return bool(self.open)
 
     def _kill(self, pool: ServerPool, transactions: list[Transaction]) -> None:
@@ -114,29 +117,30 @@ class Transactions:
                 else:
                     transaction.kill_at = monotonic() + GRACE
         if any(transaction.failures >= MOST_FAILURES for transaction in transactions):
-            log.warning("%s: abandoned transactions are left to the server's limit: %s", pool.branch.name, failure)
+            log.warning("%s: abandoned transactions are left to the server's limit: %s", pool.local.name, failure)
 
 
 class Session(ClientSession):
     """An explicit session."""
 
-    _greenpool_forks: int
-    _starter: Holder
+    _greenpool_pid: int
+    _starter: GreenletState
     _watched: Transaction | None = None
 
     def start_transaction(self, *args: Any, **kwargs: Any) -> Any:
         context = super().start_transaction(*args, **kwargs)
-        self._starter = current_holder()
+        self._starter = current_state()
         if self._watched is not None:
             # The last one's commit failed. The server ends it when this one begins.
             self._watched.starter = self._starter
         return context
 
-    def _note_user(self, holder: Holder) -> None:
+    def _note_user(self, owner: GreenletState) -> None:
         if self._watched is not None:
-            self._watched.user, self._watched.orphaned_at = holder, UNLIMITED
-            if self._watched not in holder.transactions:
-                holder.transactions = (*filter(Transaction.is_open, holder.transactions), self._watched)
+            self._watched.user, self._watched.orphaned_at = owner, UNLIMITED
+            attached = owner.attached = owner.attached or {}
+            if self._watched not in (lately := attached.get(Transaction, ())):
+                attached[Transaction] = (*filter(Transaction.is_open, lately), self._watched)
 
     def _renew(self) -> None:
         """New work gets a new server session, out of reach of the kill that is meant for the old."""
@@ -154,12 +158,12 @@ class Session(ClientSession):
         if self.in_transaction:
             if self._watched is None:
                 self._watched = Transaction(self._server_session, conn, self._starter)
-                self._watched.pool.branch.transactions.add(self._watched)
-            self._note_user(current_holder())
+                self._watched.pool.local.transactions.add(self._watched)
+            self._note_user(current_state())
 
     def _finish_transaction_with_retry(self, command_name: str) -> dict[str, Any]:
         aborting = command_name == "abortTransaction"
-        if aborting and self._greenpool_forks != forking.forks:
+        if aborting and self._greenpool_pid != getpid():
             return {}
         try:
             reply = super()._finish_transaction_with_retry(command_name)
@@ -181,7 +185,7 @@ class Session(ClientSession):
     def _settle(self) -> None:
         watched = self._watched
         if watched is not None and not watched.abandoned:
-            watched.pool.branch.transactions.open.pop(watched, None)
+            watched.pool.local.transactions.open.pop(watched, None)
             self._watched = None
 
     def _abandon(self) -> None:

@@ -13,15 +13,15 @@ from pymongo.synchronous.server import Server
 from pymongo.synchronous.topology import Topology
 from pymongo.topology_description import TOPOLOGY_TYPE, TopologyDescription
 
-from greenpool.drivers.mongo.blueprint import Blueprint
+from greenpool.drivers.mongo import reservation
+from greenpool.drivers.mongo.config import SharedConfig
 from greenpool.drivers.mongo.deployment import SharedTopology
 from greenpool.errors import PoolError
-from greenpool.holders import current_holder
-from greenpool.multiplex import RESERVED
-from greenpool.waiting import Errand
+from greenpool.multiplex import SocketCheckout
+from greenpool.runtime import BackgroundCall, current_state
 
 if TYPE_CHECKING:
-    from greenpool.drivers.mongo.branch import MongoBranch
+    from greenpool.drivers.mongo.local import MongoLocalPool
 
 _MOST_CHOICES = 32  # read preferences that are made anew for each call must not pile up
 
@@ -44,37 +44,37 @@ class KeyServer(Server):
 class KeyTopology(Topology):
     """The part of a topology that belongs to one set of credentials. Alone, it stands for a closed one."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint = blueprint
-        self._session_pool = blueprint.sessions
+    def __init__(self, config: SharedConfig) -> None:
+        self._config = config
+        self._session_pool = config.sessions
 
     def __getattr__(self, name: str) -> Any:
-        settings = self._blueprint.template._topology_settings
+        settings = self._config.template._topology_settings
         if name == "_description":
             return TopologyDescription(TOPOLOGY_TYPE.Unknown, {}, None, None, None, settings)
         return {"_closed": True, "_lock": contextlib.nullcontext()}.get(name) or object.__getattribute__(self, name)
 
     # Not shared: a cluster time that a privileged user received unsigned is refused from any other.
     def max_cluster_time(self) -> Any:
-        return self._blueprint.cluster_time
+        return self._config.cluster_time
 
     def receive_cluster_time(self, cluster_time: Any) -> None:
         if cluster_time:
-            known = self._blueprint.cluster_time
+            known = self._config.cluster_time
             if not known or cluster_time["clusterTime"] > known["clusterTime"]:
-                self._blueprint.cluster_time = cluster_time
+                self._config.cluster_time = cluster_time
 
     def handle_error(self, address: Any, err_ctx: Any) -> None:
         pass
 
 
-class View(KeyTopology):
-    def __init__(self, branch: MongoBranch, blueprint: Blueprint, shared: SharedTopology) -> None:
-        super().__init__(blueprint)
-        self._branch = branch
+class TopologyView(KeyTopology):
+    def __init__(self, local: MongoLocalPool, config: SharedConfig, shared: SharedTopology) -> None:
+        super().__init__(config)
+        self._local = local
         self._shared = shared
         self._choices: dict[tuple[int, Any], tuple[object, object, list[Server]]] = {}
-        self._can_remember = self._blueprint.keywords.get("server_selector") is None
+        self._can_remember = self._config.keywords.get("server_selector") is None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._shared, name)
@@ -98,14 +98,14 @@ class View(KeyTopology):
         choice = self._choices.get((id(selector), address))
         if choice is not None and choice[0] is snapshot and usual:
             return choice[2] if len(choice[2]) == 1 else _prefer_held(choice[2])
-        selection = _Selection(self._branch, self._shared)
+        selection = _Selection(self._local, self._shared)
         try:
-            self._branch.selections[id(selection)] = None
+            self._local.selections[id(selection)] = None
             servers = selection.select_servers(
                 selector, operation, server_selection_timeout, address, operation_id, *deprioritized
             )
         finally:
-            self._branch.selections.pop(id(selection), None)
+            self._local.selections.pop(id(selection), None)
         if usual and self._can_remember:
             if len(self._choices) >= _MOST_CHOICES:
                 self._choices.clear()
@@ -121,16 +121,19 @@ class View(KeyTopology):
         else:
             concerns_server = isinstance(error, ConnectionFailure) and not isinstance(error, PoolError)
         if concerns_server:
-            Errand(self._branch.home, lambda: self._shared.handle_error(address, err_ctx)).wait()
+            BackgroundCall(self._local.hub, lambda: self._shared.handle_error(address, err_ctx)).wait()
 
 
 def _prefer_held(servers: list[Any]) -> list[Server]:
     """Those whose socket the caller has already. Under a cap, leases that each wait for a second one deadlock."""
-    claims = current_holder().claims
-    if not claims:
+    state = current_state()
+    if not state.checkouts:
         return servers
-    held = [claims[RESERVED].lane] if RESERVED in claims else [claim.lane for claim in claims.values()]
-    return [each for each in servers if each.pool.lane in held] or servers
+    reserved = reservation.find(state)
+    held = [
+        each.queue for each in ([reserved] if reserved else list(state.checkouts)) if isinstance(each, SocketCheckout)
+    ]
+    return [each for each in servers if each.pool.queue in held] or servers
 
 
 class _Selection(Topology):
@@ -138,8 +141,8 @@ class _Selection(Topology):
 
     _lock: Any = contextlib.nullcontext()
 
-    def __init__(self, branch: MongoBranch, shared: SharedTopology) -> None:
-        self._branch = branch
+    def __init__(self, local: MongoLocalPool, shared: SharedTopology) -> None:
+        self._local = local
         self._shared = shared
         self._look()
 
@@ -156,8 +159,8 @@ class _Selection(Topology):
         self._look()
 
     def _ensure_opened(self) -> None:
-        if self._branch.closing:
-            raise self._branch.lane.closed_error()
+        if self._local.closing:
+            raise self._local.queue.closed_error()
 
     def _request_check_all(self) -> None:
         for server in self.snapshot[1].values():
@@ -165,4 +168,4 @@ class _Selection(Topology):
 
     def get_server_by_address(self, address: Any) -> Server:
         server = self.snapshot[1][address]
-        return KeyServer(server, self._branch.pool_for(server.pool))
+        return KeyServer(server, self._local.pool_for(server.pool))

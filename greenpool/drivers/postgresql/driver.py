@@ -13,8 +13,8 @@ from zope.interface import implementer
 from greenpool.drivers.patching import require_patched
 from greenpool.drivers.postgresql import waiting
 from greenpool.drivers.postgresql.connection import PooledConnection
-from greenpool.home import current_home
 from greenpool.interfaces import ITransactional
+from greenpool.runtime import current_hub
 
 IDLE, ACTIVE, INTRANS, INERROR = (int(pq.TransactionStatus[name]) for name in ("IDLE", "ACTIVE", "INTRANS", "INERROR"))
 CANCEL_TIMEOUT = 5.0
@@ -39,9 +39,9 @@ class PostgresDriver:
         self._configure, self._reset, self._context, self._modes = configure, reset, context, modes
 
     def connect(self) -> Any:
-        home = current_home()
-        require_patched(home.runtime_name, "psycopg", selects=True)
-        kind = waiting.GreenConnection if home.runtime.cooperative else PooledConnection
+        hub = current_hub()
+        require_patched(hub.runtime_name, "psycopg", selects=True)
+        kind = waiting.GreenConnection if hub.runtime.cooperative else PooledConnection
         client: Any = kind(waiting.connect(self._parameters, self._connect_timeout))
         try:
             if self._context is not None:
@@ -66,10 +66,6 @@ class PostgresDriver:
         if client.abandoned:
             client.rollback()
         client.in_block = True
-        return True
-
-    def abandon(self, client: Any) -> bool:
-        client.in_block, client.abandoned = False, True
         return True
 
     def commit(self, client: Any, interrupted: bool) -> None:
@@ -110,7 +106,7 @@ class PostgresDriver:
             if client.pgconn.transaction_status == ACTIVE:
                 waiting.cancel(client.pgconn, CANCEL_TIMEOUT)
                 # A thread may be reading the reply in libpq. Let it get the cancellation before that is freed.
-                if not current_home().runtime.cooperative and client.lock.acquire(timeout=1):
+                if not current_hub().runtime.cooperative and client.lock.acquire(timeout=1):
                     client.lock.release()
         finally:
             client.close()

@@ -10,16 +10,15 @@ import contextlib
 import selectors
 import threading
 from collections.abc import Callable, Mapping
-from time import monotonic
 from typing import Any
 
 import psycopg
 from psycopg import errors, pq
 from psycopg.conninfo import conninfo_attempts, make_conninfo
 
-from greenpool import native
 from greenpool.drivers.hanging_up import wake_reader
 from greenpool.drivers.postgresql.connection import PooledConnection
+from greenpool.runtime import monotonic, thread
 from greenpool.settings import UNLIMITED
 
 _EVENTS = {pq.PollingStatus.READING: selectors.EVENT_READ, pq.PollingStatus.WRITING: selectors.EVENT_WRITE}
@@ -81,7 +80,7 @@ def cancel(pgconn: pq.abc.PGconn, timeout: float) -> None:
     """Ask the server to stop the statement that is running."""
     if not psycopg.capabilities.has_cancel_safe():
         # Before libpq 17 the request can only block. It needs nothing of the connection, which may close meanwhile.
-        native.thread.start_new_thread(_send_blocking, (pgconn.get_cancel(),))
+        thread.start_new_thread(_send_blocking, (pgconn.get_cancel(),))
         return
     request = pgconn.cancel_conn()
     try:

@@ -1,4 +1,4 @@
-"""A `redis.Redis`, and the `connection_pool` through which it borrows from a lane."""
+"""A `redis.Redis`, and the `connection_pool` through which it borrows from a queue."""
 
 from __future__ import annotations
 
@@ -6,21 +6,14 @@ import contextlib
 import os
 import sys
 import weakref
-from functools import partial
-from time import monotonic
 from typing import Any
 
 import redis
-from greenlet import getcurrent
 from redis.client import Monitor
 
-from greenpool import forking
 from greenpool.drivers.redis.connection import STREAMING, Tracked
-from greenpool.holders import current_holder
-from greenpool.lane import Asleep
-from greenpool.multiplex import Borrowing
-from greenpool.native import LOCK
-from greenpool.pool import Pool
+from greenpool.multiplex import SharedPool, SocketCheckout
+from greenpool.runtime import monotonic
 
 # They only act on later commands, which would go out on other connections and quietly do the wrong thing.
 _NEED_A_LEASE = (
@@ -32,7 +25,7 @@ _NEED_A_LEASE = (
 class ConnectionPool(redis.ConnectionPool):
     """redis-py's pool with its accounting replaced."""
 
-    def __init__(self, pool: Pool[Any], kind: type, keywords: dict[str, Any]) -> None:
+    def __init__(self, pool: SharedPool[Any], kind: type, keywords: dict[str, Any]) -> None:
         self._pool = pool
         # Told of a real connection class, redis-py would sign up for maintenance notices that need its own lists.
         super().__init__(connection_class=object, **keywords)
@@ -41,56 +34,39 @@ class ConnectionPool(redis.ConnectionPool):
 
     @property
     def max_connections(self) -> int:
-        return int(min(self._pool._settings.max_size, 2**31))
+        return int(min(self._pool.settings.max_size, 2**31))
 
     @max_connections.setter
     def max_connections(self, _: int) -> None:
         """redis-py's constructor sets it, but it follows `max_size`."""
 
     def get_connection(self, *_: Any, **__: Any) -> Any:
-        forking.check()
-        try:
-            holder = getcurrent()._greenpool_holder  # type: ignore[attr-defined]
-            branch: Any = self._pool._branches[holder.home]
-        except (AttributeError, KeyError):
-            branch = None
         first_dead = 0.0
         while True:
-            if branch is None:
-                holder = current_holder()
-                branch = self._pool._branch(holder)
-            lane = branch.sockets
-            # A drain lets leases finish.
-            if branch.closing and not branch.asleep and branch.lane not in holder.claims:
-                raise lane.closed_error()
-            try:
-                borrowing = branch.borrow(lane, holder, None)
-            except Asleep:
-                branch = None
-                continue
-            connection: Tracked = borrowing.client
+            checkout = self._pool.borrow()
+            connection: Tracked = checkout.client
             # An idle socket has something to read only when the server has closed it.
             # Only old ones are passed over, or a server that closes every new one would keep the caller here.
             if connection.poller.poll(0) and not connection.residue:
                 first_dead = first_dead or monotonic()
-                if borrowing.slot is not None and borrowing.slot.born < first_dead:
-                    borrowing.finish(broken=True)
+                if checkout.slot is not None and checkout.slot.born < first_dead:
+                    checkout.finish(broken=True)
                     continue
-            connection.borrowing = borrowing
+            connection.checkout = checkout
             # redis-py gives no other sign that an object takes a connection for life.
             if sys._getframe(1).f_code.co_name == "__init__":
-                self._hand_to(sys._getframe(1).f_locals.get("self"), connection, borrowing)
+                self._hand_to(sys._getframe(1).f_locals.get("self"), connection, checkout)
             return connection
 
-    def _hand_to(self, owner: object, connection: Tracked, borrowing: Borrowing) -> None:
+    def _hand_to(self, owner: object, connection: Tracked, checkout: SocketCheckout) -> None:
         """A monitor or a single-connection client keeps it until it is closed or collected, whoever made it."""
         if isinstance(owner, Monitor | redis.Redis):
-            borrowing.pin()
+            checkout.pin()
         if isinstance(owner, Monitor):  # it has no finalizer of its own
-            weakref.finalize(owner, self._take_back, connection, borrowing).atexit = False
+            weakref.finalize(owner, self._take_back, connection, checkout).atexit = False
 
-    def _take_back(self, connection: Tracked, borrowing: Borrowing) -> None:
-        if connection.borrowing is borrowing:
+    def _take_back(self, connection: Tracked, checkout: SocketCheckout) -> None:
+        if connection.checkout is checkout:
             self.release(connection)
 
     def make_connection(self) -> Any:
@@ -101,23 +77,18 @@ class ConnectionPool(redis.ConnectionPool):
         return bool(connection.pid == os.getpid())
 
     def release(self, connection: Any) -> None:
-        borrowing, connection.borrowing = getattr(connection, "borrowing", None), None
-        if borrowing is None:
+        checkout, connection.checkout = getattr(connection, "checkout", None), None
+        if checkout is None:
             return
         unfit = connection.owed != 0 or connection.dropped
         useless = connection.changed = False
         if connection.residue:
-            if borrowing.is_lease and not connection.residue & STREAMING:
-                if borrowing.slot is not None:
-                    borrowing.slot.expires = 0  # it serves this lease, and nobody after it
+            if checkout.is_lease and not connection.residue & STREAMING:
+                checkout.spoil()
             else:
-                useless = not (unfit or borrowing.pinned) and connection.last_change in _NEED_A_LEASE
+                useless = not (unfit or checkout.pinned) and connection.last_change in _NEED_A_LEASE
                 unfit = True
-        if LOCK._is_owned():  # type: ignore[attr-defined]
-            # The collector is finalizing a pipeline, in the middle of some other accounting.
-            borrowing.lane.home.later(partial(borrowing.finish, unfit))
-            return
-        borrowing.finish(unfit)
+        checkout.finish(unfit)
         if useless:
             raise redis.RedisError(
                 f"{connection.last_change} would not apply to the next command, which borrows another connection. "
@@ -153,13 +124,13 @@ class ConnectionPool(redis.ConnectionPool):
 class Redis(redis.Redis):
     """A `redis.Redis` whose connections greenpool counts."""
 
-    _greenpool_pool: Pool[Any] | None = None
+    _greenpool_pool: SharedPool[Any] | None = None
 
     def close(self) -> None:
         """Close a client made with `persistent=False`. Others may be using a persistent one, so it stays open."""
         super().close()
         if self._greenpool_pool is not None:
-            self._greenpool_pool._let_go()
+            self._greenpool_pool.__exit__()
 
     def __del__(self) -> None:
         with contextlib.suppress(Exception):

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from os import getpid
 from typing import TYPE_CHECKING, Any
 
 from redis import DataError, ResponseError
 
-from greenpool import forking, native
 from greenpool.drivers.hanging_up import wake_reader
 from greenpool.drivers.redis.errors import RedisPoolClosed
-from greenpool.multiplex import Borrowing
-from greenpool.waiting import INHERITED
+from greenpool.multiplex import SocketCheckout
+from greenpool.runtime import INHERITED, pristine
 
-_select = native.pristine("select")
+_select = pristine("select")
 
 # What stays behind on a connection.
 WATCHING, QUEUEING, ALTERED, STREAMING = 1, 2, 4, 8
@@ -60,7 +60,7 @@ def _name_of(args: Any) -> str:
 class Tracked:
     """Mixed into a connection class. It counts commands against replies, and notes those that change the session."""
 
-    borrowing: Borrowing | None = None
+    checkout: SocketCheckout | None = None
     owed = 0  # replies
     residue = 0
     last_change = ""  # the command that was sent last, if it has an effect on the residue
@@ -76,7 +76,7 @@ class Tracked:
 
     def open(self, timeout: float | None) -> None:
         """Connect. A thread cannot be interrupted, so each step of the handshake has `timeout` too."""
-        self._forks, self._handshake_timeout = forking.forks, timeout
+        self._pid, self._handshake_timeout = getpid(), timeout
         try:
             self.connect()  # type: ignore[attr-defined]
         except BaseException:
@@ -93,14 +93,14 @@ class Tracked:
     def retire(self) -> None:
         self.retired = True
         try:
-            if self.borrowing is not None and self._sock is not None:
+            if self.checkout is not None and self._sock is not None:
                 wake_reader(self._sock.fileno())
         finally:
             self.disconnect()
 
     def _connect(self) -> Any:
         # redis-py reconnects in place, which would repeat a parent's write or open a socket that nobody counts.
-        if self._forks != forking.forks:
+        if self._pid != getpid():
             raise RedisPoolClosed(INHERITED)
         if self.retired:
             raise RedisPoolClosed(
@@ -162,8 +162,8 @@ class Tracked:
         added, removed = _EFFECTS[name]
         self.residue = self.residue & ~removed | added
         self.changed = True
-        if added == STREAMING and self.borrowing is not None and not self.borrowing.pinned:
-            self.borrowing.pin()  # a subscription is often read by another greenlet than the one that made it
+        if added == STREAMING and self.checkout is not None and not self.checkout.pinned:
+            self.checkout.pin()  # a subscription is often read by another greenlet than the one that made it
         return name
 
     def _doubt(self) -> None:

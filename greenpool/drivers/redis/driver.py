@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from time import monotonic
 from typing import Any
 
 from redis import AuthenticationError
@@ -13,31 +12,15 @@ from greenpool.drivers.patching import require_patched
 from greenpool.drivers.redis.client import ConnectionPool, Redis
 from greenpool.drivers.redis.connection import Tracked, tracked
 from greenpool.drivers.redis.errors import ERRORS
-from greenpool.home import Home
 from greenpool.interfaces import IMultiplexer
-from greenpool.multiplex import SharedBranch, permit_source
-from greenpool.native import LOCK
-from greenpool.pool import Pool
+from greenpool.multiplex import ConnectionHooks, FatalConnectError, PoolCore, SharedLocalPool
+from greenpool.runtime import HubContext
 from greenpool.settings import UNLIMITED
-from greenpool.slots import Refused, Source
-
-
-class RedisBranch(SharedBranch):
-    def __init__(self, pool: Pool[Any], home: Home, driver: RedisDriver) -> None:
-        require_patched(home.runtime_name, "redis-py")
-        super().__init__(pool, home)
-        limit = None if self.settings.connect_timeout == UNLIMITED else self.settings.connect_timeout
-        source = Source(lambda: driver.connect(limit), lambda each, _: each.retire(), exclusive=False, **ERRORS)
-        self.sockets = self.add_lane(source)
-
-    def reach(self, timeout: float) -> None:
-        with LOCK:
-            self.sockets.supply(monotonic())
 
 
 @implementer(IMultiplexer)
 class RedisDriver:
-    permits = permit_source(**ERRORS)
+    errors = ERRORS
 
     def __init__(self, kind: type, keywords: Mapping[str, Any]) -> None:
         self._kind = kind
@@ -48,7 +31,7 @@ class RedisDriver:
         try:
             connection.open(timeout)
         except AuthenticationError as error:
-            raise Refused("authentication failed") from error
+            raise FatalConnectError("authentication failed") from error
         return connection
 
     def make_client(self, pool: Any) -> Any:
@@ -56,8 +39,10 @@ class RedisDriver:
         client._greenpool_pool = pool
         return client
 
-    def make_branch(self, pool: Any, home: Any) -> Any:
-        return RedisBranch(pool, home, self)
+    def make_local(self, core: PoolCore, hub: HubContext) -> SharedLocalPool:
+        require_patched(hub.runtime_name, "redis-py")
+        limit = None if core.settings.connect_timeout == UNLIMITED else core.settings.connect_timeout
+        return SharedLocalPool(core, hub, ConnectionHooks(lambda: self.connect(limit), lambda each, _: each.retire()))
 
     def time_left(self) -> float | None:
         return None

@@ -2,13 +2,13 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass
-from time import monotonic
 from typing import Any
 
 from pymongo.errors import OperationFailure
 
 from greenpool.drivers.mongo.batch.merging import LARGEST_CALL, LENIENT
-from greenpool.native import LOCK
+from greenpool.multiplex import LOCK
+from greenpool.runtime import monotonic
 
 FRESH_FOR = 10.0
 MOST_COLLECTIONS = 10_000

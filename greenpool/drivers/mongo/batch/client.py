@@ -20,12 +20,12 @@ class BatchingClient(PyMongoClient[Document]):
     _driver: MongoDriver
 
     def _database_class(self) -> type[PyMongoDatabase[Any]]:
-        target = self._driver.blueprint.target
+        target = self._driver.config.target
         # Automatic encryption must see each operation as its caller wrote it.
         return Database if target.batch and "auto_encryption_opts" not in target.keywords else PyMongoDatabase
 
     def __getitem__(self, name: str) -> PyMongoDatabase[Document]:
-        if self._driver.blueprint.target.batch:
+        if self._driver.config.target.batch:
             return self._database_class()(self, name)
         return PyMongoDatabase(self, name)
 

@@ -1,28 +1,27 @@
 """What a caller has set up around an operation, which a batch's sender would not see."""
 
 from contextvars import ContextVar
-from time import monotonic
 from typing import Any
 
 from pymongo import _csot
 from pymongo.synchronous import client_session
 
-from greenpool.holders import Holder
-from greenpool.home import Home
+from greenpool.drivers.mongo.sessions import has_open_transaction
+from greenpool.runtime import GreenletState, HubContext, monotonic
 from greenpool.settings import UNLIMITED
 
 # `session.bind()` is newer than PyMongo 4.15.
 _bound_session: ContextVar[Any] = getattr(client_session, "_SESSION", None) or ContextVar("unbound", default=None)
 
 
-def is_tied(pool: Any, home: Home, holder: Holder) -> bool:
+def is_tied(pool: Any, hub: HubContext, owner: GreenletState) -> bool:
     """Whether the caller's operations must use its lease's connection, or a session that it has bound.
 
     So is a caller with a transaction open: another call in its batch could be waiting for that one's locks.
     """
-    if holder.transactions and any(transaction.is_open() for transaction in holder.transactions):
+    if owner.attached and has_open_transaction(owner):
         return True
-    if holder.claims and (branch := pool._branches.get(home)) is not None and branch.lane in holder.claims:
+    if owner.checkouts and (local := pool.local_pools().get(hub)) is not None and local.permit(owner) is not None:
         return True
     return _bound_session.get() is not None
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 from functools import partial
-from time import monotonic
 from typing import Any, TypeVar
 
 import pymongo
@@ -13,12 +12,11 @@ from bson.codec_options import CodecOptions, DatetimeConversion
 from greenlet import GreenletExit, getcurrent, greenlet
 from pymongo.errors import AutoReconnect, NetworkTimeout, PyMongoError, ServerSelectionTimeoutError
 
-from greenpool.drivers.mongo.batch import context, reservation
+from greenpool.drivers.mongo import reservation
+from greenpool.drivers.mongo.batch import context
 from greenpool.drivers.mongo.batch.traffic import Traffic
 from greenpool.errors import PoolTimeout
-from greenpool.holders import Holder, current_holder
-from greenpool.home import TICK
-from greenpool.jobs import twin
+from greenpool.runtime import TICK, GreenletState, copy_exception, current_state, monotonic
 from greenpool.settings import UNLIMITED
 
 T = TypeVar("T")
@@ -46,14 +44,14 @@ class _Deserted(BaseException):
 class Call:
     """One caller's operation."""
 
-    __slots__ = ("deadline", "holder", "outcome", "payload", "since", "waiter")
+    __slots__ = ("deadline", "outcome", "owner", "payload", "since", "waiter")
 
     payload: Any
     since: float
     waiter: Any
 
-    def __init__(self, holder: Holder, deadline: float) -> None:
-        self.holder = holder
+    def __init__(self, owner: GreenletState, deadline: float) -> None:
+        self.owner = owner
         self.deadline = deadline
         self.outcome = _PENDING
 
@@ -65,7 +63,7 @@ class Call:
             with _until(self.deadline):
                 return operation(*args, **kwargs)
         finally:
-            reservation.cancel(self.holder)
+            reservation.cancel(self.owner)
 
 
 def new_call(collection: Any, comment: object) -> Call | None:
@@ -73,7 +71,7 @@ def new_call(collection: Any, comment: object) -> Call | None:
     if comment is not None and not (type(comment) is str and comment):
         return None
     deadline = context.deadline_of(collection.database.client.options.timeout)
-    return None if deadline is None else Call(current_holder(), deadline)
+    return None if deadline is None else Call(current_state(), deadline)
 
 
 def _until(deadline: float) -> contextlib.AbstractContextManager[Any]:
@@ -98,7 +96,7 @@ class Batch:
     def __init__(self, traffic: Traffic, likeness: object, collection: Any) -> None:
         self.collection = collection
         self.calls: dict[Call, None] = {}  # those that wait for an outcome, oldest first
-        self.home = traffic.home
+        self.hub = traffic.hub
         self._traffic = traffic
         self._likeness = likeness
         self._room = MOST_BYTES
@@ -141,15 +139,15 @@ class Batch:
             batch._attend(call)
         except BaseException:
             batch._withdraw(call)
-            reservation.cancel(call.holder)
+            reservation.cancel(call.owner)
             raise
         traffic.refuse_if_inherited()
         if isinstance(call.outcome, BaseException):
-            raise twin(call.outcome)
+            raise copy_exception(call.outcome)
         return call.outcome
 
     def _attend(self, call: Call) -> None:
-        runtime = self.home.runtime
+        runtime = self.hub.runtime
         call.since, call.waiter = monotonic(), runtime.waiter()
         self.calls[call] = None
         if self._spawned_at is None:
@@ -157,7 +155,7 @@ class Batch:
                 self._traffic.pass_turn()
                 self._let_answered_callers_run()
             if self._spawned_at is None:
-                if len(self.calls) == 1 and not reservation.would_queue(self._traffic.pool, self.home):
+                if len(self.calls) == 1 and not reservation.would_queue(self._traffic.pool, self.hub):
                     call.outcome = ALONE
                     self._withdraw(call)
                 else:
@@ -183,8 +181,8 @@ class Batch:
             self._traffic.pass_turn()
 
     def _spawn_sender(self) -> None:
-        self.home.watch(self)
-        self.home.spawn(self._serve)
+        self.hub.watch(self)
+        self.hub.spawn(self._serve)
         self._spawned_at = monotonic()
 
     def _withdraw(self, call: Call) -> None:
@@ -192,8 +190,8 @@ class Batch:
             del self.calls[call]
             if not self.calls:
                 self._end()
-                if self._sender is not None and not self.home.forked:
-                    self.home.runtime.interrupt(self._sender, _Deserted())
+                if self._sender is not None and not self.hub.forked:
+                    self.hub.runtime.interrupt(self._sender, _Deserted())
 
     # In the sender.
 
@@ -207,8 +205,8 @@ class Batch:
                     self._seal_and_send()
             finally:
                 self.dismiss()
-                reservation.cancel(current_holder())
-            if self._sent and not self.home.forked:
+                reservation.cancel(current_state())
+            if self._sent and not self.hub.forked:
                 self.follow_up()
         except (_Deserted, GreenletExit):
             pass
@@ -222,10 +220,10 @@ class Batch:
                 select = partial(client._get_topology().select_server, self.selector(), self.operation)
                 server = self._wait_for(select, client.options.server_selection_timeout)
                 if server is not None:
-                    lane = server.pool.lane
-                    self._wait_for(partial(reservation.take, lane), lane.settings.acquire_timeout)
+                    queue = server.pool.queue
+                    self._wait_for(partial(reservation.take, queue), queue.settings.acquire_timeout)
                 if len(self.calls) == 1:
-                    reservation.hand_over(next(iter(self.calls)).holder)
+                    reservation.hand_over(next(iter(self.calls)).owner)
                     break
                 if self.calls and self.prepare():
                     return True
@@ -270,7 +268,7 @@ class Batch:
 
     def answer(self, call: Call, outcome: object) -> None:
         if call in self.calls:
-            self.home.runtime.wake(call.waiter)
+            self.hub.runtime.wake(call.waiter)
             call.outcome = outcome
             del self.calls[call]
             self._traffic.deliveries += 1
@@ -294,13 +292,13 @@ class Batch:
     def _end(self) -> None:
         self._close()
         self._traffic.batches.pop(self, None)
-        self.home.watched.pop(self, None)
+        self.hub.watched.pop(self, None)
 
-    # In the janitor.
+    # In the housekeeper.
 
     def tick(self, now: float) -> bool:
         """A signal handler can raise in a sender before it has begun, or while it cleans up."""
-        if self.home.is_dead():
+        if self.hub.is_dead():
             self._traffic.forget()
             return False
         if self._sender is not None and self._sender.dead:

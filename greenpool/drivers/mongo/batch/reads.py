@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import struct
-from time import monotonic
 from typing import Any, TypeVar, cast
 
 import bson
@@ -17,6 +16,7 @@ from greenpool.drivers.mongo.batch import catalog, ids, projections
 from greenpool.drivers.mongo.batch.merging import ALONE, Batch, Call, new_call
 from greenpool.drivers.mongo.batch.projections import Projection
 from greenpool.drivers.mongo.batch.traffic import Traffic
+from greenpool.runtime import monotonic
 
 Document = TypeVar("Document", bound="Any")
 

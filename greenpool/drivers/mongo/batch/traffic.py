@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from typing import TYPE_CHECKING, Any
 
 from greenpool.drivers.mongo.batch import context
-from greenpool.drivers.mongo.batch.reservation import would_queue
 from greenpool.drivers.mongo.errors import MongoPoolClosed
-from greenpool.holders import current_holder
-from greenpool.home import Home, home_of
-from greenpool.waiting import INHERITED
+from greenpool.drivers.mongo.reservation import would_queue
+from greenpool.runtime import INHERITED, HubContext, after_fork, check_fork, current_state
 
 if TYPE_CHECKING:
     from greenpool.drivers.mongo.batch.merging import Batch
@@ -24,11 +21,11 @@ _SERVERS_OWN = ("admin.", "config.", "local.", "$")
 class Traffic:
     """One kind of operation on one collection, for one key in one hub. Only that hub's thread touches it."""
 
-    __slots__ = ("batches", "callers", "deliveries", "home", "is_gathering", "open", "place", "pool")
+    __slots__ = ("batches", "callers", "deliveries", "hub", "is_gathering", "open", "place", "pool")
 
-    def __init__(self, place: tuple[Any, Home, str, str]) -> None:
+    def __init__(self, place: tuple[Any, HubContext, str, str]) -> None:
         self.place = place
-        self.pool, self.home, _, _ = place
+        self.pool, self.hub, _, _ = place
         self.callers = 0  # merged or not
         self.is_gathering = False  # a caller that found it quiet is waiting for the end of the turn
         self.deliveries = 0  # how often callers have been woken with their answers
@@ -37,7 +34,7 @@ class Traffic:
 
     def pass_turn(self) -> None:
         """Let every greenlet that is ready run first."""
-        runtime = self.home.runtime
+        runtime = self.hub.runtime
         waiter = runtime.waiter()
         runtime.wake(waiter)
         runtime.park(waiter, None, False)
@@ -52,11 +49,11 @@ class Traffic:
             self.pass_turn()
         finally:
             self.is_gathering = False
-        return self.callers == 1 or (self.callers < FEWEST_CALLERS and not would_queue(self.pool, self.home))
+        return self.callers == 1 or (self.callers < FEWEST_CALLERS and not would_queue(self.pool, self.hub))
 
     def refuse_if_inherited(self) -> None:
         """The parent goes on with a call that was waiting at a fork, so the child must not."""
-        if self.home.forked:
+        if self.hub.forked:
             raise MongoPoolClosed(INHERITED)
 
     def leave(self) -> None:
@@ -69,16 +66,17 @@ class Traffic:
             del _current[self.place]
 
 
-_current: dict[tuple[Any, Home, str, str], Traffic] = {}
+_current: dict[tuple[Any, HubContext, str, str], Traffic] = {}
 
 
 def traffic_of(collection: Any, operation: str) -> Traffic | None:
     """None where nothing is merged: on plain threads, in a lease or session, and in the server's own collections."""
-    holder, pool = current_holder(), collection.database.client._greenpool_pool
-    home = home_of(holder)
-    if home.thread is None or context.is_tied(pool, home, holder):
+    check_fork()
+    owner, pool = current_state(), collection.database.client._greenpool_pool
+    hub = owner.find_hub()
+    if hub.thread is None or context.is_tied(pool, hub, owner):
         return None
-    place = (pool, home, operation, collection.full_name)
+    place = (pool, hub, operation, collection.full_name)
     traffic = _current.get(place)
     if traffic is None and not (place[3].startswith(_SERVERS_OWN) or collection.name.startswith(("system.", "$"))):
         traffic = _current[place] = Traffic(place)
@@ -88,10 +86,10 @@ def traffic_of(collection: Any, operation: str) -> Traffic | None:
 def _dismiss_parents_callers() -> None:
     """A sender that had not begun at the fork never runs in the child, so nothing else would wake them."""
     for traffic in list(_current.values()):
-        if traffic.home.is_here():
+        if traffic.hub.is_here():
             for batch in list(traffic.batches):
                 batch.dismiss()
     _current.clear()
 
 
-os.register_at_fork(after_in_child=_dismiss_parents_callers)
+after_fork(_dismiss_parents_callers)

@@ -1,0 +1,96 @@
+"""`pool.checkout()`: a connection with no block, no scope and no sharing, for a framework's own pool."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from os import getpid
+from typing import Generic, TypeVar
+
+from greenlet import getcurrent
+
+from greenpool._core.local import PoolCore
+from greenpool._core.queue import Asleep, ConnectionQueue
+from greenpool._core.slots import Checkout
+from greenpool._runtime.forks import check_fork, process
+from greenpool._runtime.native import LOCK
+from greenpool._runtime.state import GreenletState, OpenScope, current_state
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class _Lent(Checkout):
+    __slots__ = ("loan", "on_abandon")
+
+    queue: ConnectionQueue
+    loan: object  # a weak reference, whose callback takes the connection back
+    on_abandon: Callable[[], object] | None
+
+    def scope_ended(self, scope: OpenScope, interrupted: bool, inline: bool) -> None:
+        pass
+
+    def owner_ended(self, interrupted: bool) -> None:
+        on_abandon, self.on_abandon = self.on_abandon, None
+        if on_abandon is not None:
+            self.queue.hub.or_current().spawn(on_abandon)
+
+    def lose_loan(self, _: object) -> None:
+        self.interrupted, self.on_abandon, self.loan = True, None, None
+        self.queue.release(self, inline=False)
+
+
+class Loan(Generic[T_co]):
+    """A connection that is the holder's until `release()`, or until this object is collected."""
+
+    __slots__ = ("__weakref__", "_lent", "client")
+
+    client: T_co
+
+    def __init__(self, core: PoolCore, timeout: float | None, on_abandon: Callable[[], object] | None) -> None:
+        if getpid() != process.pid:
+            check_fork()
+        state: GreenletState = getattr(getcurrent(), "_greenpool_state", None) or current_state()
+        if on_abandon is not None and state.scope is None:
+            state.watch_end()
+        local = core.by_hub.get(state.hub)
+        self._lent = lent = _Lent()
+        lent.on_abandon = None
+        while True:
+            try:
+                self.client = (local or core.local(state)).queue.acquire(lent, state, timeout)
+                lent.loan, lent.on_abandon = weakref.ref(self, lent.lose_loan), on_abandon
+            except Asleep:
+                local = None
+            except BaseException:
+                if hasattr(lent, "since"):  # a signal handler may have raised with the connection in hand
+                    lent.queue.release(lent, inline=False)
+                raise
+            else:
+                return
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether a timeout or kill has hit the greenlet that took it, so that a reply may be unread."""
+        return self._lent.queue.was_interrupted(self._lent)
+
+    @property
+    def is_held(self) -> bool:
+        """False once it is released, closed with its pool, or left behind in the parent of a fork."""
+        check_fork()
+        return self._lent.slot is not None
+
+    def release(self, broken: bool = False, stale: bool = False) -> None:
+        """Give it back, from any greenlet or thread. Harmless a second time.
+
+        A `broken` connection is closed as it is. A `stale` one is closed too, but counts as no failure.
+        """
+        lent = self._lent
+        if broken:
+            lent.broken = True
+        elif stale:
+            with LOCK:
+                if lent.slot is not None:
+                    lent.queue.expire(lent.slot)
+        lent.on_abandon = None
+        lent.queue.release(lent)
+        lent.loan = None

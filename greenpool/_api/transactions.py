@@ -1,0 +1,147 @@
+"""Leases whose `with` blocks are transactions."""
+
+from __future__ import annotations
+
+from sys import _getframe
+from types import FrameType, TracebackType
+from typing import TypeVar, cast
+
+from greenpool._api.factories import TransactionalHooks
+from greenpool._api.holds import Hold
+from greenpool._api.lease import Lease, has_moved
+from greenpool._runtime.forks import check_fork
+from greenpool._runtime.sites import Indirect
+from greenpool.errors import PoolError
+from greenpool.interfaces import ITransactional
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class TransactionLease(Lease[T_co]):
+    """A lease of an `ITransactional` driver. The outermost open block commits or rolls back."""
+
+    __slots__ = ()
+
+    def __enter__(self, caller: FrameType | None = None) -> T_co:
+        client = Lease.__enter__(self, caller or _getframe(1))
+        hold = self.hold
+        assert hold is not None
+        if len(hold.blocks) == 1:
+            try:
+                hold.opener = None
+                # What was thrown at an earlier holder of the connection is not this one's concern.
+                self._begin(hold, client, hold.scopes is not None and hold.queue.was_interrupted(hold))
+            except BaseException:
+                self._leave(hold)
+                raise
+        return client
+
+    @staticmethod
+    def is_usable(hold: Hold) -> bool:
+        is_lost = cast(TransactionalHooks, hold.queue.hooks).is_lost
+        if is_lost is None or hold.slot is None or not is_lost(hold.slot.client):
+            return hold.slot is not None
+        _discard(hold)
+        return False
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        hold = self.hold
+        assert hold is not None
+        try:
+            check_fork()
+            if type(self.site) is Indirect and kind is not GeneratorExit and has_moved(hold):
+                hold.interrupted = True
+            if kind is GeneratorExit:
+                self._abandon(hold)
+            elif hold.slot is None or hold.broken:
+                if error is None:
+                    raise _lost_error(hold)
+            elif hold.opener != id(self) and not self._inherit(hold, hold.slot.client):
+                _note(hold, error)
+            elif error is None:
+                _commit(hold)
+            else:
+                _roll_back(hold, error)
+        finally:
+            self._leave(hold, inline=kind is not GeneratorExit)
+
+    def _leave(self, hold: Hold, inline: bool = True) -> None:
+        if hold.opener == id(self):  # this block was cut short, or the connection is gone
+            hold.opener, hold.broken = None, True
+        self.site = None
+        hold.blocks.pop(id(self), None)
+        if hold.broken or not (hold.blocks or hold.scopes):
+            hold.queue.release(hold, inline)
+
+    def _begin(self, hold: Hold, client: object, interrupted: bool) -> bool:
+        """Put this block in charge of the transaction, unless the holder's own is."""
+        try:
+            if not _driver(hold).begin(client, interrupted):
+                return False
+        except BaseException as error:
+            _roll_back(hold, error)
+            raise
+        hold.opener = id(self)
+        return True
+
+    def _inherit(self, hold: Hold, client: object) -> bool:
+        """A generator's block may outlive the one that it began in, and then ends what it has done since."""
+        return hold.opener is None and next(iter(hold.blocks), None) == id(self) and self._begin(hold, client, False)
+
+    def _abandon(self, hold: Hold) -> None:
+        """Its generator is being closed, perhaps by the collector, which must do no I/O."""
+        if len(hold.blocks) == 1 and not hold.scopes:
+            hold.opener, hold.interrupted = None, True  # the reset rolls back
+
+
+def _driver(hold: Hold) -> ITransactional:
+    hooks: TransactionalHooks = hold.queue.hooks  # type: ignore[assignment]
+    return hooks.driver
+
+
+def _discard(hold: Hold) -> None:
+    hold.broken = True
+    hold.queue.release(hold)
+
+
+def _note(hold: Hold, error: BaseException | None) -> None:
+    if error is not None and (not isinstance(error, Exception) or hold.owner.was_interrupted_by(error, hold.throws)):
+        hold.interrupted = True
+
+
+def _lost_error(hold: Hold) -> Exception:
+    if hold.queue.closed:
+        return hold.queue.closed_error()
+    return PoolError(
+        f"{hold.queue.name}: nothing was committed, because the block that this one began in was rolled back"
+    )
+
+
+def _commit(hold: Hold) -> None:
+    slot, hold.opener = hold.slot, None
+    if slot is None:
+        raise _lost_error(hold)
+    try:
+        interrupted = hold.queue.was_interrupted(hold)
+        if _driver(hold).commit(slot.client, interrupted) is True and interrupted:
+            hold.queue.vouch_for(hold)
+    except BaseException as error:
+        _roll_back(hold, error)
+        raise
+
+
+def _roll_back(hold: Hold, error: BaseException) -> None:
+    slot, throws, hold.opener = hold.slot, hold.owner.throws, None
+    if slot is None:
+        return
+    try:
+        hold.broken = True
+        _note(hold, error)
+        fit = _driver(hold).rollback(slot.client, hold.queue.was_interrupted(hold)) is not False
+        # Blocks that are still open have lost half of their work, and must not commit the rest.
+        hold.broken = not fit or len(hold.blocks) > 1
+    except Exception as failure:
+        if hold.owner.was_interrupted_by(failure, throws):
+            raise

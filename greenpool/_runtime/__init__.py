@@ -1,0 +1,1 @@
+"""Hubs and threads: the lock, plug-ins, forks, each hub's context and each greenlet's state."""

@@ -1,0 +1,28 @@
+"""Primitives that no monkey-patching reaches, whether it came before or after this import."""
+
+import importlib.util
+from collections.abc import Callable
+from threading import RLock
+from types import ModuleType
+
+
+def pristine(name: str) -> ModuleType:
+    """Load a second copy of a C module. Patching only ever changes the copy in `sys.modules`."""
+    spec = importlib.util.find_spec(name)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+thread = pristine("_thread")
+thread_id: Callable[[], int] = thread.get_ident
+monotonic: Callable[[], float] = pristine("time").monotonic  # a test's frozen clock must not stop deadlines
+
+_lock = thread.RLock()
+# Guards all accounting in the process, so that the cap can move a place from any pool to any other.
+# Nothing yields or blocks while holding it. Re-entrant, because a finalizer can run at any allocation.
+LOCK: "RLock" = _lock
+# True for a caller from outside only if it is a finalizer or a signal handler that has cut into the accounting.
+is_locked: Callable[[], bool] = _lock._is_owned
+reset_lock: Callable[[], None] = _lock._at_fork_reinit
