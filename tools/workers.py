@@ -1,4 +1,4 @@
-"""Starts and stops the programs that run an application: gunicorn, Celery workers and plain scripts."""
+"""Starts and stops the programs that run an application: WSGI servers, Celery workers and plain scripts."""
 
 import contextlib
 import os
@@ -88,6 +88,21 @@ class Gunicorn(Program):
             *(sys.executable, "-m", "gunicorn", "--bind", self.address, "--worker-class", "gevent"),
             *("--error-logfile", str(self.folder / "log"), "--no-control-socket"),
         ]
+
+
+class Waitress(Program):
+    """`Waitress("module:app")`."""
+
+    def command(self) -> list[str]:
+        return [sys.executable, "-m", "waitress", "--listen", self.address]
+
+
+class Uwsgi(Program):
+    """`Uwsgi("--module", "module:app")`, in one process unless the arguments say otherwise."""
+
+    def command(self) -> list[str]:
+        program = str(Path(sys.executable).with_name("uwsgi"))
+        return [program, "--http-socket", self.address, "--virtualenv", sys.prefix, "--need-app", "--disable-logging"]
 
 
 class GreenServer(Program):

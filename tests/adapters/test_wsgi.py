@@ -1,3 +1,4 @@
+import collections
 import io
 import sys
 from wsgiref.util import FileWrapper, setup_testing_defaults
@@ -178,6 +179,27 @@ def test_a_file_that_is_not_on_disk_is_read_under_the_lease(server, pool, wrap):
 
     assert server.serve(wrap(answering(pool, FileWrapper(FromDatabase(b"blob"))))) == b"blob"
     assert_returned(pool, kept=True)
+
+
+def test_a_body_with_a_length_keeps_it_and_its_lease(server, pool, wrap):
+    body = server.call(wrap(answering(pool, collections.deque([b"a", b"b"]))))
+    assert (len(body), list(body), list(body), pool.stats().in_use) == (2, [b"a", b"b"], [b"a", b"b"], 1)
+    body.close()
+    assert_returned(pool, kept=True)
+
+
+def test_a_stream_has_no_length(server, pool, wrap):
+    body = server.call(wrap(answering(pool, iter([b"a"]))))
+    assert not hasattr(body, "__len__")
+    body.close()
+
+
+def test_a_body_that_was_measured_and_then_cut_short_discards_its_connection(server, pool, wrap):
+    body = server.call(wrap(answering(pool, collections.deque([b"a", b"b"]))))
+    sending = iter(body)
+    assert (next(sending), sum(map(len, body))) == (b"a", 2)
+    body.close()
+    assert_returned(pool, kept=False)
 
 
 def test_a_request_inside_a_scope_leaves_its_lease_alone(server, pool, wrap):
