@@ -79,6 +79,10 @@ class Loan(Generic[T_co]):
         check_fork()
         return self._lent.slot is not None
 
+    def vouch(self) -> None:
+        """Say that no reply is unread, whatever has hit the greenlet, so that `release()` keeps the connection."""
+        self._lent.queue.vouch_for(self._lent)
+
     def release(self, broken: bool = False, stale: bool = False) -> None:
         """Give it back, from any greenlet or thread. Harmless a second time.
 
