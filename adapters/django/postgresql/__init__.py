@@ -1,0 +1,1 @@
+"""`"ENGINE": "greenpool.adapters.django.postgresql"`"""

@@ -1,0 +1,223 @@
+"""Django's PostgreSQL backend, with its connections in a greenpool pool."""
+
+from __future__ import annotations
+
+import _thread
+import os
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import django
+import psycopg
+from django.core.exceptions import ImproperlyConfigured
+from django.db.backends.base.base import NO_DB_ALIAS, BaseDatabaseWrapper
+from django.db.backends.postgresql import base, creation
+from psycopg import IsolationLevel, sql
+
+from greenpool import Pool, PoolClosed, PoolFull, PoolTimeout, get_pool
+from greenpool.adapters.django.postgresql.options import read_pool_options
+from greenpool.drivers import seams
+from greenpool.frameworks import Loan
+from greenpool.runtime import check_fork
+
+Connection = psycopg.Connection[Any]
+
+_USES = {
+    "django.db.backends.postgresql.base": """
+        DatabaseWrapper.pool DatabaseWrapper.close_pool() DatabaseWrapper.get_new_connection(conn_params)
+        DatabaseWrapper._configure_connection(connection) DatabaseWrapper._configure_role(connection)
+        DatabaseWrapper._set_autocommit(autocommit) DatabaseWrapper._commit() DatabaseWrapper._rollback()
+        DatabaseWrapper._close() DatabaseWrapper.closed_in_transaction DatabaseWrapper._thread_ident
+    """,
+    "django.db.backends.postgresql.creation": "DatabaseCreation._destroy_test_db(test_database_name, verbosity)",
+}
+try:
+    seams.require("Django", django.__version__, "5.2", "6", _USES)
+except ImportError as error:
+    raise ImproperlyConfigured(str(error)) from None  # Django would report it as a misspelt ENGINE
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class _Entry:
+    made_from: object
+    pool: Pool[Connection]
+    isolation_level: IsolationLevel
+
+
+# By alias, and then by database: the test runner, and applications with tenants, change an alias's settings.
+_entries: dict[str, dict[object, _Entry]] = {}
+
+
+def _close_pools(*aliases: str) -> None:
+    for alias in aliases:
+        for entry in list(_entries.pop(alias, {}).values()):
+            entry.pool.retire()
+
+
+class DatabaseCreation(creation.DatabaseCreation):  # type: ignore[misc]
+    """Django closes only its own alias's pool before it drops a test database, but a mirror's has it open too."""
+
+    def _destroy_test_db(self, test_database_name: str, verbosity: int) -> None:
+        _close_pools(*_entries)
+        super()._destroy_test_db(test_database_name, verbosity)
+
+
+class DatabaseWrapper(base.DatabaseWrapper):  # type: ignore[misc]
+    """Django makes one for each alias in each greenlet. Where it would connect, this one checks out."""
+
+    creation_class = DatabaseCreation
+    connection: Connection | None
+    _loan: Loan[Connection] | None = None
+    _pid = 0  # of the process that checked out
+    _server_cursors: tuple[psycopg.ServerCursor[Any], ...] = ()
+
+    @property
+    def pool(self) -> Pool[Connection] | None:
+        """The alias's pool, or None with `"pool": False`."""
+        return self._entry(self.get_connection_params()).pool if self._is_pooled() else None
+
+    def _is_pooled(self) -> bool:
+        return self.alias != NO_DB_ALIAS and self.settings_dict["OPTIONS"].get("pool") not in (False, "")
+
+    def _entry(self, params: Mapping[str, Any]) -> _Entry:
+        database = (params.get("dbname"), params.get("host"), params.get("port"), params.get("user"))
+        made_from = (params, self.settings_dict["OPTIONS"], self.timezone_name)
+        known = _entries.get(self.alias) or _entries.setdefault(self.alias, {})
+        entry = known.get(database)
+        if entry is None or entry.made_from != made_from or entry.pool.closed:
+            if entry is not None:
+                known.pop(database, None)  # its connections close as they come free
+            # Of two threads that make one at once, both use the first.
+            entry = known.setdefault(database, self._make_entry(params))
+        return entry
+
+    def _make_entry(self, params: Mapping[str, Any]) -> _Entry:
+        options = _copy(self.settings_dict["OPTIONS"])
+        # Connections are set up in the background, long after this wrapper may have gone or changed.
+        model = type(self)({**self.settings_dict, "OPTIONS": options}, self.alias)
+        model.timezone_name = self.timezone_name
+        try:
+            level = IsolationLevel(options["isolation_level"]) if "isolation_level" in options else None
+        except ValueError:
+            raise self._misconfigured("isolation_level must be one of psycopg.IsolationLevel") from None
+
+        def configure(connection: Connection) -> None:
+            model._configure_connection(connection)
+            connection.isolation_level = level
+
+        try:
+            keywords = {**params, **read_pool_options(options.get("pool"), self.alias), "autocommit": True}
+            pool = get_pool("postgresql://", persistent=False, configure=configure, **keywords)
+        except (TypeError, ValueError) as error:
+            raise self._misconfigured(error) from None
+        return _Entry((params, options, self.timezone_name), pool, level or IsolationLevel.READ_COMMITTED)
+
+    def _misconfigured(self, fault: object) -> Exception:
+        return ImproperlyConfigured(f"DATABASES[{self.alias!r}]: {fault}")  # type: ignore[no-any-return]
+
+    def _configure_role(self, connection: Connection) -> bool:
+        """Django's own would check out a second connection, only to quote the name."""
+        if role := self.settings_dict["OPTIONS"].get("assume_role"):
+            connection.execute(sql.SQL("SET ROLE {}").format(role))
+        return bool(role)
+
+    def close_pool(self) -> None:
+        """Close the alias's idle connections now, and the others as they come back. The next query makes a new pool."""
+        _close_pools(self.alias)
+
+    def get_new_connection(self, conn_params: Mapping[str, Any]) -> Any:
+        if not self._is_pooled():
+            return super().get_new_connection(conn_params)
+        entry = self._entry(conn_params)
+        self.isolation_level = entry.isolation_level
+        self._pid = os.getpid()
+        try:
+            # A wrapper that is dropped gives its connection back, so the pool must not keep it alive.
+            self._loan = entry.pool.checkout(None, partial(_abandon, weakref.ref(self)))
+        except (PoolTimeout, PoolFull, PoolClosed) as error:
+            raise psycopg.OperationalError(str(error)) from error
+        return self._loan.client
+
+    def init_connection_state(self) -> None:
+        """A pooled connection was set up when it was opened."""
+        if self._loan is None:
+            super().init_connection_state()
+        else:
+            BaseDatabaseWrapper.init_connection_state(self)
+
+    def _set_autocommit(self, autocommit: bool) -> None:
+        if self.connection is None or self.connection.autocommit != autocommit:
+            super()._set_autocommit(autocommit)
+
+    def create_cursor(self, name: str | None = None) -> Any:
+        cursor = super().create_cursor(name)
+        if name:
+            self._server_cursors = (*(each for each in self._server_cursors if not each.closed), cursor)
+        return cursor
+
+    def ensure_connection(self) -> None:
+        if self._loan is not None and self._pid != os.getpid():
+            self._disown()
+        if self.closed_in_transaction:
+            super().ensure_connection()  # it may refuse
+        elif self.connection is None:
+            with self.wrap_database_errors:
+                self.connect()
+
+    def validate_thread_sharing(self) -> None:
+        """Django's own takes a lock even in the wrapper's own thread, at each query and each close."""
+        if self._thread_ident != _thread.get_ident():
+            super().validate_thread_sharing()
+
+    def _disown(self) -> None:
+        """In a forked child. A transaction that was open stays the parent's."""
+        check_fork()
+        in_transaction = self.in_atomic_block
+        self._close()
+        self.run_on_commit: list[object] = []
+        if in_transaction:
+            self.closed_in_transaction = self.needs_rollback = True
+
+    def _commit(self) -> None:
+        check_fork()
+        super()._commit()
+
+    def _rollback(self) -> None:
+        check_fork()
+        super()._rollback()
+
+    def close_if_health_check_failed(self) -> None:
+        """The pool checks what it lends."""
+        if not self._is_pooled():
+            super().close_if_health_check_failed()
+
+    def close_if_unusable_or_obsolete(self) -> None:
+        """Django calls it before and after each request. The pool keeps connections, whatever `CONN_MAX_AGE` says."""
+        if self._loan is not None:
+            self.close()
+        elif self.connection is not None:
+            super().close_if_unusable_or_obsolete()
+
+    def _close(self) -> None:
+        loan = self._loan
+        if loan is None:
+            super()._close()
+            return
+        self.connection = self._loan = None
+        # An iterator that is left half-way would go on to fetch, or close its cursor, under the next holder.
+        cursors, self._server_cursors = self._server_cursors, ()
+        loan.release(stale=bool(cursors) and not all(cursor.closed for cursor in cursors))
+
+
+def _abandon(reference: weakref.ref[DatabaseWrapper]) -> None:
+    """Django lets no other greenlet use the wrapper, unless it was told to."""
+    wrapper = reference()
+    if wrapper is not None and wrapper._loan is not None and not wrapper.allow_thread_sharing:
+        wrapper._close()
+
+
+def _copy(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _copy(value) if isinstance(value, Mapping) else value for name, value in options.items()}
