@@ -29,7 +29,7 @@ plugins:
 nav:
   - index.md
   - Using it: [pymongo.md, keys.md, leases.md, settings.md, sizing.md, batching.md, metrics.md, testing.md]
-  - Frameworks: [celery.md, wsgi.md, patching.md, libraries.md]
+  - Frameworks: [django.md, sqlalchemy.md, celery.md, wsgi.md, patching.md, libraries.md]
   - Other clients: [redis.md, sql.md, extending.md]
   - Evidence: [promises.md, conformance.md, benchmarks.md]
   - Reference: [api.md, architecture.md]
