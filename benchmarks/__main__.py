@@ -7,7 +7,18 @@ import time
 from benchmarks import publishing
 from benchmarks.harness import QUICK
 
-NAMES = ("leases", "client", "batching", "wsgi", "celery_tasks", "tenants", "recovery", "redis_commands", "sql_leases")
+NAMES = (
+    "leases",
+    "client",
+    "batching",
+    "wsgi",
+    "celery_tasks",
+    "tenants",
+    "recovery",
+    "redis_commands",
+    "sql_leases",
+    "frameworks",
+)
 
 chosen = [name for name in sys.argv[1:] if name != "--quick"] or NAMES
 if unknown := set(chosen) - set(NAMES):
