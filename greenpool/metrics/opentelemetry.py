@@ -17,7 +17,7 @@ REASON = "greenpool.close.reason"
 # Each instrument's unit and description, and the sums that it reports, with their own attributes.
 _OBSERVED: dict[str, tuple[str, str, dict[str, dict[str, str]]]] = {
     "count": ("{connection}", "Open connections.", {"idle": {STATE: "idle"}, "used": {STATE: "used"}}),
-    "max": ("{connection}", "The sum of max_size over pools that are awake and have one.", {"max_size": {}}),
+    "limit": ("{connection}", "The sum of max_size over pools that are awake and have one.", {"max_size": {}}),
     "idle.min": ("{connection}", "The sum of min_size over pools that are awake.", {"min_size": {}}),
     "pending_requests": ("{request}", "Callers that wait for a connection.", {"waiting": {}}),
 }

@@ -47,7 +47,7 @@ def test_a_collection_tells_what_happened(reader, provider, busy_pool):
         ("count", POOL, "idle"): 0,
         ("count", POOL, "used"): 1,
         ("pending_requests", POOL): 1,
-        ("max", POOL): 1,
+        ("limit", POOL): 1,
         ("idle.min", POOL): 0,
         ("greenpool.connection.closed", POOL, "broken"): 1,
         ("timeouts", POOL): 1,
@@ -65,8 +65,10 @@ def test_names_and_units_are_the_conventions(reader, busy_pool):
     attributes = {db_attributes.DB_CLIENT_CONNECTION_POOL_NAME, db_attributes.DB_CLIENT_CONNECTION_STATE}
     assert len(standard) == 8
     for metric in standard:
-        model = getattr(db_metrics, f"create_{metric.name.replace('.', '_')}")(meter)
-        assert (metric.name, metric.unit) == (model.name, model.unit)
+        maker = f"create_{metric.name.replace('.', '_')}"
+        # The Python package of the conventions may still know `limit` by its old name.
+        model = getattr(db_metrics, maker if hasattr(db_metrics, maker) else maker.replace("limit", "max"))(meter)
+        assert model.name in (metric.name, metric.name.replace("limit", "max")) and metric.unit == model.unit
         point = metric.data.data_points[0]
         assert set(point.attributes) <= attributes
         assert metric.unit != "s" or 0 < point.explicit_bounds[0] < 0.001
