@@ -1,11 +1,11 @@
 """What the Redis and PostgreSQL URLs have in common."""
 
-import logging
 import re
 from collections.abc import Iterable, MutableMapping
 from typing import TypeVar
 from urllib.parse import unquote
 
+from greenpool.runtime import log
 from greenpool.settings import NAMES, suggest
 
 T = TypeVar("T")
@@ -60,9 +60,7 @@ def drop_foreign(options: MutableMapping[str, T], names: Iterable[str], library:
     if dropped := sorted(options.keys() & set(names)):
         for name in dropped:
             del options[name]
-        logging.getLogger("greenpool").warning(
-            "the %s URL has options of other tools, which are ignored: %s", library, ", ".join(dropped)
-        )
+        log.warning("the %s URL has options of other tools, which are ignored: %s", library, ", ".join(dropped))
 
 
 def _may_be_secret(name: str, url: str) -> bool:

@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import sqlite3
+import threading
 
 import pg8000.dbapi
 import psycopg
@@ -9,8 +10,9 @@ import pytest
 import greenpool
 from greenpool.drivers import dbapi
 from greenpool.drivers.dbapi import DBAPI
-from tests.drivers.support import pg8000_pool, run
-from tests.support import GREEN, Interruption, Task, eventually, green, lease_once
+from tests.drivers.support import barrier, blocked_backends, pg8000_pool, run
+from tests.support import GREEN, Interruption, Task, Timeout, eventually, green, lease_once, pause
+from tools.servers import HOST
 
 
 @pytest.fixture
@@ -60,7 +62,6 @@ def test_an_interrupted_holders_locks_are_gone_when_its_block_ends(database):
 
 
 def test_a_module_that_blocks_is_named_once(database, caplog, monkeypatch):
-    """Case 25."""
     monkeypatch.setattr(dbapi, "_reported", set())
     lease_once(greenpool.Pool(DBAPI(database, blocking=True)))
     assert not caplog.records
@@ -95,21 +96,60 @@ def test_a_connection_that_is_one_reply_behind_is_not_lent_again(postgres):
         assert second is not first and run(second, "SELECT 'own'") == "own"
 
 
+def test_a_rollback_that_fails_in_a_new_way_closes_the_connection(database):
+    class Connection(sqlite3.Connection):
+        def rollback(self):
+            raise sqlite3.OperationalError("disk I/O error" if self.in_transaction else "no transaction is active")
+
+    pool = greenpool.Pool(DBAPI(functools.partial(database, factory=Connection), blocking=True), max_size=1)
+    with pytest.raises(KeyError), pool.lease() as first:
+        first.execute("INSERT INTO numbers VALUES (1)")
+        raise KeyError
+    assert lease_once(pool) is not first and count(database) == 0
+
+
 @green
-def test_a_timeout_before_a_block_fails_it_before_its_work(database):
-    pool, steps = greenpool.Pool(DBAPI(database, blocking=True)), []
+@pytest.mark.parametrize("reply", ["arrives", "never comes"])
+@pytest.mark.parametrize(("where", "complaint"), [("in", "nothing was committed"), ("before", "cannot begin")])
+def test_a_timeout_that_left_a_reply_unread_fails_the_block(postgres, postgres_admin, table, reply, where, complaint):
+    driver = DBAPI(pg8000.dbapi.connect, ping_timeout=20 if reply == "arrives" else 0.1)
+    pool = greenpool.get_pool(driver, user="postgres", host=HOST, port=postgres.port, max_size=1)
+    go_on = threading.Event()
+
+    def swallow(connection):
+        run(connection, f"INSERT INTO {table} VALUES (1)")
+        with contextlib.suppress(Interruption):
+            run(connection, stalled)  # its reply is the row that the usual ping expects
+        go_on.wait(20)
 
     def work():
-        steps.append(pool.current())
-        with contextlib.suppress(Interruption):
-            eventually(lambda: False)
-        with pytest.raises(greenpool.PoolError, match="cannot begin"), pool.lease():
-            steps.append("work")
+        if where == "before":
+            swallow(pool.current())
         with pool.lease() as connection:
-            connection.execute("INSERT INTO numbers VALUES (1)")
+            swallow(connection)
 
-    task = Task(work)
-    eventually(lambda: steps)
-    task.interrupt()
-    task.result()
-    assert len(steps) == 1 and count(database) == 1
+    with barrier(postgres_admin) as stalled:
+        task = Task(work)
+        eventually(lambda: blocked_backends(postgres_admin))
+        task.interrupt()
+        if reply == "never comes":
+            go_on.set()
+            task.join()
+    go_on.set()
+    with pytest.raises(greenpool.PoolError, match=complaint):
+        task.result()
+    with pool.lease() as connection:
+        run(connection, f"INSERT INTO {table} VALUES (2)")
+    assert table.rows() == [2]
+
+
+@green
+def test_a_harmless_timeout_before_a_block_does_not_fail_it(postgres, table):
+    pool = pg8000_pool(postgres)
+    with greenpool.scope():
+        run(pool.current(), f"INSERT INTO {table} VALUES (1)")
+        with Timeout(0.001, False):
+            pause(20)
+        with pool.lease() as connection:
+            run(connection, f"INSERT INTO {table} VALUES (2)")
+    assert table.rows() == [1, 2]
