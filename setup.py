@@ -16,10 +16,10 @@ setup(
     install_requires=["gevent>=24.10", "pymongo>=4.15", "zope.interface>=7"],
     extras_require={
         "celery": ["celery>=5.5"],
-        "django": ["django>=5.2", "psycopg>=3.2"],
+        "django": ["django>=5.2", "psycopg>=3.2.4,<4"],
         "eventlet": ["eventlet>=0.40"],
         "opentelemetry": ["opentelemetry-api>=1.30"],
-        "postgresql": ["psycopg>=3.2"],
+        "postgresql": ["psycopg>=3.2.4,<4"],
         "prometheus": ["prometheus-client>=0.20"],
         "redis": ["redis>=5.2"],
         "sqlalchemy": ["sqlalchemy>=2.0"],

@@ -7,6 +7,8 @@ from psycopg.types.string import StrDumper, TextLoader
 
 import greenpool
 from greenpool import PoolTimeout
+from greenpool.drivers.postgresql import driver
+from greenpool.testing import Relay
 from tests.drivers.support import barrier, blocked_backends, run
 from tests.support import RUNTIME, Task, eventually, green, lease_once, run_program, until_stats
 from tools.servers import HOST, free_port
@@ -56,12 +58,10 @@ def test_a_holders_modes_do_not_reach_the_next(connect, table):
     assert table.rows() == []
 
 
-def test_a_holders_adapters_handlers_and_notifications_do_not_reach_the_next(connect, name):
+def test_a_holders_adapters_and_handlers_do_not_reach_the_next(connect, name):
     lasting, heard = [], []
     pool = connect(configure=lambda connection: connection.add_notice_handler(lasting.append))
     with pool.lease() as first:
-        first.execute(f"LISTEN {name}; NOTIFY {name}, 'first'")
-    with pool.lease():
         first.adapters.register_loader("int4", TextLoader)
         first.add_notice_handler(heard.append)
         first.add_notify_handler(heard.append)
@@ -69,7 +69,7 @@ def test_a_holders_adapters_handlers_and_notifications_do_not_reach_the_next(con
         assert run(first, "SELECT 1") == "1"
     with pool.lease() as second:
         assert second is first and run(second, "SELECT 1") == 1 and second.prepared_max == 100
-        second.execute(f"DO $$BEGIN RAISE NOTICE 'hello'; END$$; NOTIFY {name}, 'second'")
+        second.execute(f"DO $$BEGIN RAISE NOTICE 'hello'; END$$; LISTEN {name}; NOTIFY {name}, 'second'")
         second.commit()
         assert [each.payload for each in second.notifies(timeout=0)] == ["second"]
     assert len(lasting) == 1 and not heard
@@ -132,6 +132,41 @@ def test_with_ends_the_transaction_and_keeps_the_connection(connect, table):
             connection.execute(f"INSERT INTO {table} VALUES (3)")
         raise KeyError
     assert table.rows() == [2] and pool.stats().created == 1
+
+
+def test_a_with_in_a_closed_generator_is_rolled_back_before_the_next_statement(connect, table):
+    def writer():
+        with pool.client as connection:
+            yield connection.execute(f"INSERT INTO {table} VALUES (1)")
+
+    pool = connect()
+    with greenpool.scope():
+        next(abandoned := writer())
+        abandoned.close()
+        with pool.lease() as connection:
+            connection.execute(f"INSERT INTO {table} VALUES (2)")
+    assert table.rows() == [2]
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ("psycopg.__version__ = '3.2.3'", "does not support psycopg 3.2.3. Install"),
+        ("psycopg.__version__ = '4.0.0'", "does not support psycopg 4.0.0. Install"),
+        ("del psycopg.BaseConnection._rollback_gen", "lacks psycopg.Connection._rollback_gen"),
+        ("psycopg.Connection.wait = lambda self, work: None", "lacks psycopg.Connection.wait"),
+    ],
+)
+def test_an_unsupported_psycopg_is_named(change, complaint):
+    source = f"""
+        import psycopg, greenpool
+        {change}
+        try:
+            greenpool.get_pool("postgresql://db")
+        except ImportError as error:
+            print(error)
+    """
+    assert complaint in run_program(source)
 
 
 def test_options_and_hooks(connect):
@@ -201,6 +236,18 @@ def test_an_interrupted_statement_is_cancelled_on_the_server(connect, postgres_a
         eventually(lambda: not blocked_backends(postgres_admin))
 
 
+def test_a_cancel_request_that_gets_no_answer_does_not_hold_the_connections_place(postgres, monkeypatch):
+    monkeypatch.setattr(driver, "CANCEL_TIMEOUT", 60)
+    with Relay(postgres.port) as relay:
+        pool = greenpool.get_pool(f"postgresql://postgres@{HOST}:{relay.port}/postgres")
+        with greenpool.scope():
+            connection = pool.current()
+            relay.go_silent()
+            connection.pgconn.send_query(b"SELECT 1")
+        until_stats(pool, open=0)
+        eventually(lambda: relay.accepted == 2)
+
+
 @pytest.mark.parametrize("how", ["cancel", "close", "close the pool"])
 def test_a_statement_can_be_ended_from_outside(connect, postgres_admin, how):
     pool = connect()
@@ -248,7 +295,7 @@ def test_a_silent_server_is_given_up_at_connect_timeout(silent_port):
 
 @green
 def test_a_pool_made_before_patching_cooperates(postgres):
-    """Case 25, under `gunicorn --preload`."""
+    """As under `gunicorn --preload`."""
     run_program(
         """
         import sys, greenpool

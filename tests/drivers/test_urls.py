@@ -28,6 +28,9 @@ from tests.support import RUNTIME, run_program
         ("postgresql://db", {"connect_timeout": -1}, "postgresql://db", {"connect_timeout": None}),
         ("redis://cache", {"maint_notifications_config": MaintNotificationsConfig(False)}, "redis://cache", {}),
         ("postgresql://db?ssl=true", {}, "postgresql://db", {"sslmode": "require"}),
+        ("postgresql://app@db/shop", {}, " host=db dbname = 'shop' user=app", {}),
+        ("postgresql://db?connect_timeout=2", {}, "host=db connect_timeout=1", {}),
+        ("postgresql://db/a%40b", {}, "postgresql://db/a@b", {}),
         ("postgresql://db?options=-c%20a%3Db+c", {}, "postgresql://db", {"options": "-c a=b+c"}),
         ("postgresql://db", {"row_factory": dict_row}, "postgresql://db/", {"row_factory": dict_row}),
     ],
@@ -43,6 +46,7 @@ def test_spellings_of_one_key(url, options, other_url, other_options):
         ("rediss://[::1]:7000/3?password=hunter2", "rediss://[::1]:7000/3"),
         ("unix://:hunter2@/run/redis.sock", "unix:///run/redis.sock?db=0"),
         ("postgres://app:hunter2@a,[::1]:5433/shop%231", "postgresql://a,[::1]:5433/shop%231"),
+        ("host=db password=hunter2 dbname=shop", "postgresql://db/shop"),
         ("postgresql:///shop?host=/run/pg&password=hunter2", "postgresql://%2Frun%2Fpg/shop"),
     ],
 )
@@ -75,6 +79,22 @@ def test_names_hold_no_secret_but_keys_differ_by_it(url, name):
         ("postgresql://db", {"context": 1}, "must have adapters"),
         ("postgresql://db?autocommit=maybe", {}, "true or false"),
         ("postgresql://db", {"port": "http"}, "port must be a number"),
+        ("postgresql://db", {"user": print}, "user cannot be a callable"),
+        ("postgresql://app@db", {"credentials": print}, "either credentials or a user"),
+        ("postgresql://db?credentials=x", {}, "credentials must be callable"),
+        ("postgresql://db?password=hunter2%00&sslmode=require", {}, "NUL"),
+        ("host=db password=hunter2\0 sslmode=require", {}, "NUL"),
+        ("host=db sslmod=require", {}, "did you mean 'sslmode'"),
+        *((f"host=db password={word}", {}, "single quotes") for word in ("x hunter2", "x hunter2=y", "'hunter2")),
+        *(
+            (f"postgresql://db?{option}", {}, "unknown PostgreSQL option")
+            for option in ("sslaccept=strict", "sslfactory=x", "ssl=1", "schema=shop", "currentSchema=shop")
+        ),
+        *(
+            (f"postgresql://db{path}?password={word}", {}, "bad URL")
+            for path, word in (("/", "x&hunter2"), ("/", "x&hunter2=y"), ("/", "x&Hunter%32=y"), ("", "x@hunter2"))
+        ),
+        *((f"postgresql://app:{word}@db/shop", {}, "bad URL") for word in ("1/x?hunter2=y", "x@y?a=b&hunter2=z")),
         ("postgresql://db?max_size=many", {}, "max_size must be"),
         *(
             (f"redis://app:{word}@cache", {}, "bad URL")

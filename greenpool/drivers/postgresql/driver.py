@@ -1,119 +1,130 @@
-"""Opens, commits and cleans psycopg connections."""
+"""Checks, commits and cleans psycopg connections."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
 import psycopg
-from psycopg import errors, pq
-from psycopg.adapt import AdaptersMap
+from psycopg import errors
 from zope.interface import implementer
 
-from greenpool.drivers.patching import require_patched
+from greenpool.drivers.hanging_up import wake_reader
 from greenpool.drivers.postgresql import waiting
-from greenpool.drivers.postgresql.connection import PooledConnection
+from greenpool.drivers.postgresql.connecting import Connector, Hook
+from greenpool.drivers.postgresql.connection import ACTIVE, IDLE, INERROR, INTRANS, PooledConnection
 from greenpool.interfaces import ITransactional
-from greenpool.runtime import current_hub
+from greenpool.runtime import BackgroundCall, current_hub
 
-IDLE, ACTIVE, INTRANS, INERROR = (int(pq.TransactionStatus[name]) for name in ("IDLE", "ACTIVE", "INTRANS", "INERROR"))
 CANCEL_TIMEOUT = 5.0
+CANCEL_WAIT = 0.3  # a connection keeps its place in the pool while it closes, so the rest is not waited for
+CHECK_TIMEOUT = 1.0  # for an idle connection, which is cheap to replace
+HOLDER_TIMEOUT = 20.0  # for one whose session somebody may count on
 
-Hook = Callable[[Any], object]
+# What libpq asks of a server for these values of `target_session_attrs`. Other connections get the empty query.
+_ROLE_QUERIES = {"read-write": b"SHOW transaction_read_only", "primary": b"SELECT pg_catalog.pg_is_in_recovery()"}
 
 
 @implementer(ITransactional)
 class PostgresDriver:
     """libpq knows whether a reply is unread, so it has no need to be told of interruptions."""
 
-    def __init__(
-        self,
-        parameters: Mapping[str, str],
-        connect_timeout: float,
-        configure: Hook | None = None,
-        reset: Hook | None = None,
-        context: Any = None,
-        **modes: Any,
-    ) -> None:
-        self._parameters, self._connect_timeout = parameters, connect_timeout
-        self._configure, self._reset, self._context, self._modes = configure, reset, context, modes
+    def __init__(self, connector: Connector, reset: Hook | None) -> None:
+        self._connector, self._reset = connector, reset
+        self._doubts = 0  # writes that were refused as read-only; each has every connection ask its server's role
 
-    def connect(self) -> Any:
-        hub = current_hub()
-        require_patched(hub.runtime_name, "psycopg", selects=True)
-        kind = waiting.GreenConnection if hub.runtime.cooperative else PooledConnection
-        client: Any = kind(waiting.connect(self._parameters, self._connect_timeout))
+    def connect(self) -> PooledConnection:
+        client = self._connector.connect()
         try:
-            if self._context is not None:
-                client._adapters = AdaptersMap(self._context.adapters)
-            for name, value in self._modes.items():
-                setattr(client, name, value)
-            if self._configure is not None:
-                self._configure(client)
+            if self._connector.configure is not None:
+                self._connector.configure(client)
                 self.commit(client, False)
+            client.role_query = _ROLE_QUERIES.get(client.info.get_parameters().get("target_session_attrs", ""), b"")
+            if client.role_query:
+                client.on_read_only = self._doubt
+                client.role = waiting.ask(client.pgconn, client.role_query, HOLDER_TIMEOUT)
+            client.doubts = self._doubts
             client.remember()
         except BaseException:
             self.close(client)
             raise
         return client
 
-    def check(self, client: Any) -> bool:
-        return _outside_transaction(client, lambda _: client.execute("", prepare=False))
+    def _doubt(self) -> None:
+        self._doubts += 1
 
-    def begin(self, client: Any, interrupted: bool) -> bool:
-        if client._num_transactions:
-            return False  # inside `connection.transaction()`
-        if client.abandoned:
-            client.rollback()
-        client.in_block = True
-        return True
+    def probe(self, client: PooledConnection) -> bool:
+        """A server that ends a session says so, and an idle connection otherwise has little to read."""
+        return not self._is_doubtful(client) and self._connector.is_current(client)
 
-    def commit(self, client: Any, interrupted: bool) -> None:
+    def check(self, client: PooledConnection) -> bool:
+        return self._connector.is_current(client) and self._answers(client, CHECK_TIMEOUT)
+
+    def is_lost(self, client: PooledConnection) -> bool:
+        if client.has_work or client.in_own_transaction():
+            return False  # the holder must learn that its transaction is gone
+        if client.pgconn.transaction_status != IDLE:
+            return client.broken
+        return self._is_doubtful(client) and not client.is_occupied() and not self._answers(client, HOLDER_TIMEOUT)
+
+    def _is_doubtful(self, client: PooledConnection) -> bool:
+        return client.doubts != self._doubts or client.has_input()
+
+    def _answers(self, client: PooledConnection, timeout: float) -> bool:
+        """Whether the server is there, in the role that it had."""
+        client.doubts = self._doubts
+        try:
+            with client.lock:
+                return waiting.ask(client.pgconn, client.role_query, timeout) == client.role
+        except psycopg.OperationalError:
+            client.pgconn.finish()  # so that `close` does not wait to cancel the question
+            return False
+
+    def begin(self, client: PooledConnection, interrupted: bool) -> bool:
+        client.in_block = not client.in_own_transaction()
+        return client.in_block
+
+    def commit(self, client: PooledConnection, interrupted: bool) -> None:
         client.in_block = False
         status = client.pgconn.transaction_status
         if status == IDLE:
             return
-        if status == INTRANS:
-            client.commit()
-        elif status == INERROR:
+        if status == ACTIVE:
+            raise psycopg.OperationalError("cannot commit: a statement was interrupted, or its rows are still unread")
+        if status == INERROR and client.has_work:
             # The server would answer a COMMIT by rolling back, with no error.
             raise errors.InFailedSqlTransaction("nothing was committed, because a statement in the block had failed")
-        elif status == ACTIVE:
-            raise psycopg.OperationalError("cannot commit: a statement was interrupted, or its rows are still unread")
-        elif client.broken:
+        if not client.closed:
+            client.commit()
+        elif client.broken and client.has_work:
             raise psycopg.OperationalError("cannot commit: the connection is lost")
 
-    def rollback(self, client: Any, interrupted: bool) -> bool:
-        pgconn, client.in_block = client.pgconn, False
-        # A suspended generator, such as `notifies()`, may still have the lock.
-        if pgconn.pipeline_status or client.lock.locked() or client._tpc:
+    def rollback(self, client: PooledConnection, interrupted: bool) -> bool:
+        client.in_block = False
+        if client.is_occupied():
             return False
-        status = pgconn.transaction_status
+        status = client.pgconn.transaction_status
         if status != INTRANS and status != INERROR:
-            return bool(status == IDLE)
+            return status == IDLE
         client.rollback()
-        return bool(pgconn.transaction_status == IDLE)
+        return client.pgconn.transaction_status == IDLE
 
-    def reset(self, client: Any, interrupted: bool) -> bool:
+    def reset(self, client: PooledConnection, interrupted: bool) -> bool:
         if not self.rollback(client, interrupted):
             return False
         client.restore()
-        return self._reset is None or _outside_transaction(client, self._reset)
+        if self._reset is not None:
+            usual, client.autocommit = client.autocommit, True
+            self._reset(client)
+            client.autocommit = usual  # it raises if the hook left a transaction open
+        return self.probe(client) or self.check(client)  # it may go straight to a waiter
 
-    def close(self, client: Any) -> None:
+    def close(self, client: PooledConnection) -> None:
         try:
             # The server notices a closed socket only once the statement has ended, and holds its locks until then.
             if client.pgconn.transaction_status == ACTIVE:
-                waiting.cancel(client.pgconn, CANCEL_TIMEOUT)
-                # A thread may be reading the reply in libpq. Let it get the cancellation before that is freed.
-                if not current_hub().runtime.cooperative and client.lock.acquire(timeout=1):
-                    client.lock.release()
+                BackgroundCall(current_hub(), waiting.canceller(client.pgconn, CANCEL_TIMEOUT)).wait(CANCEL_WAIT)
         finally:
+            # A thread may be reading the reply in libpq, and must leave it before that is freed.
+            if not current_hub().runtime.cooperative and client.lock.locked() and not client.closed:
+                wake_reader(client.fileno())
+                if client.lock.acquire(timeout=1):
+                    client.lock.release()
             client.close()
-
-
-def _outside_transaction(client: Any, work: Hook) -> bool:
-    usual, client.autocommit = client.autocommit, True
-    work(client)
-    client.autocommit = usual  # it raises if `work` left a transaction open
-    return True
