@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from functools import partial
 
 from tools.runtimes import patch
 
@@ -21,48 +22,63 @@ def rage(contender: str, options: argparse.Namespace) -> Counter[str]:
     import pymongo
 
     import greenpool
+    from greenpool.testing import Relay
     from tools import census
-    from tools.servers import ReplicaSet
-    from tools.storms import SIZE, Storm
+    from tools.servers import HOST, ReplicaSet
+    from tools.storms import RECOVERY, SIZE, Storm
 
     runtime = __import__(options.runtime)
     damage: Counter[str] = Counter()
+
+    def new_storm(client: pymongo.MongoClient) -> Storm:
+        return Storm(client, admin, runtime.Timeout, runtime.spawn, seed=damage["rounds"])
+
+    def assess(storm: Storm, kind: str) -> bool:
+        """Add up what a storm did, and say whether it damaged the client."""
+        time.sleep(1)
+        left_open = admin.admin.command("serverStatus")["transactions"]["currentOpen"]
+        admin.admin.command("killAllSessions", [])
+        lost = storm.lost_slots()
+        damage.update(
+            {
+                "operations completed": storm.counts["completed"],
+                "operations timed out": storm.counts["timed out"],
+                "slots lost": lost,
+                "replies crossed": storm.counts["crossed"],
+                "errors other than the caller's timeout": storm.foreign.total(),
+                "callers stuck": storm.counts["stuck"],
+                "acknowledged writes lost": storm.counts["lost writes"],
+                "transactions half done": storm.half_done(),
+                "transactions left open after 1 s": left_open,
+                f"silent faults not healed within {RECOVERY:g} s": storm.counts["slow recoveries"],
+            }
+        )
+        print(f"  {contender}: round {damage['rounds']}, {kind}: {lost} slots lost", file=sys.stderr)
+        return bool(lost or storm.foreign)
+
+    def discard(client: pymongo.MongoClient) -> None:
+        with runtime.Timeout(2, False):
+            (greenpool.get_pool(client) if contender == "greenpool" else client).close()
+
     with ReplicaSet() as servers, pymongo.MongoClient(servers.url) as admin:
         url = f"mongodb://{servers.hosts}/chaos?replicaSet={servers.name}&maxPoolSize={SIZE}"
+        make = partial(greenpool.MongoClient, batch=options.batch) if contender == "greenpool" else pymongo.MongoClient
         client, baseline, until = None, None, time.monotonic() + options.seconds
         while time.monotonic() < until or damage["rounds"] <= WARM_UP_ROUNDS:
             damage["rounds"] += 1
             for kind in ("queries", "inserts", "transactions"):
-                if contender == "greenpool":
-                    client = greenpool.MongoClient(url, batch=options.batch)
-                elif client is None:
-                    client = pymongo.MongoClient(url)
-                storm = Storm(client, admin, runtime.Timeout, runtime.spawn, seed=damage["rounds"])
+                client = make(url) if client is None else client
+                storm = new_storm(client)
                 getattr(storm, kind)(seconds=3)
-                time.sleep(1)
-                damage["transactions left open after 1 s"] += admin.admin.command("serverStatus")["transactions"][
-                    "currentOpen"
-                ]
-                admin.admin.command("killAllSessions", [])
-                lost = storm.lost_slots()
-                damage.update(
-                    {
-                        "operations completed": storm.counts["completed"],
-                        "operations timed out": storm.counts["timed out"],
-                        "slots lost": lost,
-                        "replies crossed": storm.counts["crossed"],
-                        "errors other than the caller's timeout": storm.foreign.total(),
-                        "callers stuck": storm.counts["stuck"],
-                        "acknowledged writes lost": storm.counts["lost writes"],
-                        "transactions half done": storm.half_done(),
-                    }
-                )
-                print(f"  {contender}: round {damage['rounds']}, {kind}: {lost} slots lost", file=sys.stderr)
-                if contender != "greenpool" and (lost or storm.foreign):
-                    # It would serve nobody in the next storm.
-                    with runtime.Timeout(2, False):
-                        client.close()
+                if assess(storm, kind) and contender != "greenpool":
+                    discard(client)  # it would serve nobody in the next storm
                     client = None
+            with Relay(servers.members[0].port) as relay:
+                storm = new_storm(make(f"mongodb://{HOST}:{relay.port}/chaos?directConnection=true&maxPoolSize={SIZE}"))
+                storm.silences(3, relay)
+                relay.reset()  # idle connections that are still silent would pass for lost slots
+                assess(storm, "silences")
+                discard(storm.client)
             time.sleep(0.5)
             now = census.sockets(), census.greenlets(), census.resident_bytes() / 1e6
             if damage["rounds"] == WARM_UP_ROUNDS:

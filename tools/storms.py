@@ -1,6 +1,8 @@
 """Storms of interruptions on a MongoDB client, and what they cost. The tests and `make chaos` share them."""
 
+import contextlib
 import random
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -8,9 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import pymongo
-from pymongo.errors import PyMongoError
+from pymongo.errors import AutoReconnect, NetworkTimeout, PyMongoError, ServerSelectionTimeoutError
+
+from greenpool.testing import Relay
 
 SIZE = 10
+RECOVERY = 10.0
 
 
 @dataclass
@@ -83,6 +88,39 @@ class Storm:
                 self.database.pairs.insert_one({"pair": pair}, session=session)
 
         self._rage(greenlets, seconds, 1.5, write_pair)
+
+    def silences(self, seconds: float, relay: Relay) -> None:
+        """Queries, while the network between the client and its server fails in each way, in a random order."""
+
+        def go_away() -> None:
+            relay.go_silent()
+            time.sleep(seconds / 5)
+            relay.come_back()
+
+        def fail() -> None:
+            for fault in self.random.sample([go_away, relay.forget, relay.reset], 3):
+                time.sleep(seconds / 5)
+                fault()
+            over.set()
+
+        over, earlier = threading.Event(), self.foreign.copy()
+        self.spawn(fail)
+        self.queries(seconds)
+        over.wait()
+        # A caller may well hear of a fault, but only as a network error.
+        for kind in (AutoReconnect, NetworkTimeout, ServerSelectionTimeoutError):
+            self.foreign[kind.__name__] = earlier[kind.__name__]
+        self.counts["slow recoveries"] += not self._serves_within(RECOVERY)
+
+    def _serves_within(self, seconds: float) -> bool:
+        """Whether a hundred queries in a row succeed. Each connection that is still silent costs one timeout."""
+        until, in_a_row = time.monotonic() + seconds, 0
+        while in_a_row < 100 and time.monotonic() < until:
+            before, in_a_row = in_a_row, 0
+            with contextlib.suppress(PyMongoError, RuntimeError), self.Timeout(0.5, False):
+                self.database.numbers.find_one()
+                in_a_row = before + 1
+        return in_a_row == 100
 
     def half_done(self) -> int:
         stages = [{"$group": {"_id": "$pair", "halves": {"$sum": 1}}}, {"$match": {"halves": {"$ne": 2}}}]
