@@ -1,7 +1,7 @@
 """What drivers and adapters may use of the hub that they run in, whichever runtime that is."""
 
 from greenpool._api.factories import label_of
-from greenpool._runtime.forks import INHERITED, after_fork, check_fork, find_sockets, sever, sever_worker
+from greenpool._runtime.forks import INHERITED, after_fork, check_fork, find_sockets, sever, sever_worker, shut_down
 from greenpool._runtime.hub import TICK, HubContext, current_hub, hubs, log
 from greenpool._runtime.native import monotonic, pristine, thread
 from greenpool._runtime.plugins import import_submodule, patched_runtime
@@ -31,6 +31,7 @@ __all__ = [
     "pristine",
     "sever",
     "sever_worker",
+    "shut_down",
     "thread",
 ]
 

@@ -29,13 +29,19 @@ class SettingsKeywords(TypedDict, total=False):
     leak_after: Seconds | None
 
 
+class StallTimeout(float):
+    """An `acquire_timeout` that runs only while the queue stands still. A plain number is a limit on the whole wait."""
+
+    __slots__ = ()
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class Settings:
     """Normalised settings. Times are in seconds, and "no limit" is infinity."""
 
     max_size: float = 10
     min_size: float = 0
-    acquire_timeout: float = 30.0
+    acquire_timeout: float = StallTimeout(30)
     max_waiting: float = UNLIMITED
     max_connecting: float = 2
     connect_timeout: float = 20.0
@@ -82,10 +88,15 @@ def seconds(name: str, value: object, zero: bool = True) -> float:
     return _number(name, value, "a number of seconds", zero)
 
 
+def _wait(name: str, value: object) -> float:
+    number = seconds(name, value)
+    return StallTimeout(number) if isinstance(value, StallTimeout) else number
+
+
 _READERS: dict[str, Callable[[str, object], float]] = {
     "max_size": lambda name, value: count(name, value, zero=True) or UNLIMITED,
     "min_size": lambda name, value: count(name, 0 if value is None else value, zero=True),
-    "acquire_timeout": seconds,
+    "acquire_timeout": _wait,
     "max_waiting": lambda name, value: count(name, value, zero=True),
     "max_connecting": count,
     "connect_timeout": lambda name, value: seconds(name, value, zero=False),

@@ -49,8 +49,9 @@ def _hooks_of_driver(driver: Any) -> ConnectionHooks:
     make: Callable[..., ConnectionHooks] = ConnectionHooks
     if transactional:
         make = partial(TransactionalHooks, driver=driver, is_lost=getattr(driver, "is_lost", None))
+    probe = getattr(driver, "probe", None)
     return make(
-        driver.connect, lambda client, _: driver.close(client), driver.check, reset=driver.reset, exclusive=True
+        driver.connect, lambda client, _: driver.close(client), driver.check, probe, driver.reset, exclusive=True
     )
 
 

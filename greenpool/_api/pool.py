@@ -13,7 +13,6 @@ from greenpool._api.loans import Loan
 from greenpool._api.proxy import Proxy
 from greenpool._api.registry import registry
 from greenpool._api.transactions import TransactionLease
-from greenpool._core import diagnosis
 from greenpool._core.local import PoolCore
 from greenpool._core.statistics import Stats, read_stats
 from greenpool._runtime.forks import check_fork
@@ -125,7 +124,7 @@ class Pool(Generic[T]):
                 return local.closing or local.is_full()
 
         if not poll(local.hub, settled, deadline):
-            failure = next(filter(None, map(diagnosis.last_failure, list(local.queues))), None)
+            failure = next((queue.last_failure for queue in list(local.queues) if queue.last_failure), None)
             raise core.hooks.errors.timeout(f"{self.name}: min_size was not reached within {limit:g} s") from failure
         if core.closed:
             raise core.closed_error()

@@ -16,7 +16,7 @@ def _row(core: PoolCore) -> list[str]:
         stats, queues = read_stats(core), core.queues()
         notes = [diagnosis.longest_hold(queues)]
     # Only its class: an error's text may quote the arguments of a connect.
-    failures = {type(diagnosis.last_failure(queue)).__name__ for queue in queues if queue.last_failure}
+    failures = {type(queue.last_failure).__name__ for queue in queues if queue.last_failure}
     notes += [f"The last connect raised {name}." for name in sorted(failures)]
     return [core.name, *(str(getattr(stats, count)) for count in _COUNTS), " ".join(filter(None, notes))]
 

@@ -6,7 +6,7 @@ from greenpool._core.slots import CHECKING, CLOSING, OPENING, ConnectionHooks, S
 
 
 class Overdue(BaseException):
-    """Thrown into a worker at `connect_timeout`."""
+    """Thrown into a worker whose job is given up."""
 
 
 class Job:

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from greenpool._core.awake import AwakeKeys
 from greenpool._core.events import Listeners
 from greenpool._core.limit import GlobalLimit
+from greenpool._core.moves import QueueMoves
 from greenpool._core.queue import ConnectionQueue
-from greenpool._core.slots import CLOSING, OPENING, ConnectionHooks, Counters
+from greenpool._core.slots import ConnectionHooks, Counters
 from greenpool._core.upkeep import Upkeep
 from greenpool._runtime.forks import check_fork
 from greenpool._runtime.hub import HubContext
@@ -112,7 +113,7 @@ class LocalPool:
         self.queue = ConnectionQueue(self, core.hooks, lease_settings)  # the one that leases draw on
         self.queues = {self.queue: None}
 
-    def watch(self, queue: ConnectionQueue) -> None:
+    def watch(self, queue: QueueMoves) -> None:
         self.hub.watch(Upkeep(queue, self._tend_soon))
 
     def _tend_soon(self) -> None:
@@ -123,11 +124,7 @@ class LocalPool:
 
     def is_full(self) -> bool:
         """Whether it has its `min_size` connections."""
-        return all(
-            sum(slot.state not in (OPENING, CLOSING) for slot in queue.slots) >= queue.settings.min_size
-            for queue in self.queues
-            if not queue.paused and not queue.closed
-        )
+        return all(queue.is_filled() for queue in self.queues)
 
     def reach(self, timeout: float) -> None:
         """Find the servers, if there are any to find. Unlike the rest, this may block."""
@@ -141,13 +138,13 @@ class LocalPool:
                 continue
             self.due = min(self.due, queue.retire_old(now))
             queue.supply(now)
-            if len(queue.slots) < queue.settings.min_size:
-                self.due = now
-        connected = any(queue.slots for queue in self.queues if not queue.hooks.permits)
-        if connected or self.used or self.is_busy() or (self.settings.min_size and self.core.handle() is not None):
-            self._empty_since = now
-        if not connected:
+            self.due = min(self.due, queue.refill_due(now))
+        in_use = any(queue.waiters or (queue.slots and not queue.hooks.permits) for queue in self.queues)
+        if in_use or (self.settings.min_size and self.core.handle() is not None):
+            self._empty_since = UNLIMITED  # a queue says when it comes to rest
+        else:
             self.due = now
+            self._empty_since = now if self.used or self.is_busy() else min(self._empty_since, now)
             if now - self._empty_since >= SLEEP_AFTER:
                 self.evict()
         self.used = False
@@ -191,7 +188,7 @@ class LocalPool:
         return not self.try_finish()
 
     def is_drained(self) -> bool:
-        return not any(queue.slots for queue in self.queues)
+        return all(queue.is_drained() for queue in self.queues)
 
     def try_finish(self) -> bool:
         if not self.is_drained():

@@ -2,74 +2,45 @@
 
 from __future__ import annotations
 
-import random
 import traceback
-from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
-from greenlet import getcurrent, gettrace
+from greenlet import gettrace
 
 from greenpool._core import diagnosis
-from greenpool._core.events import Event, Kind, Listeners
-from greenpool._core.jobs import Job, Overdue
-from greenpool._core.limit import GlobalLimit
+from greenpool._core.moves import QueueMoves
 from greenpool._core.slots import (
     CHECKING,
-    CLOSING,
     GONE,
     IDLE,
     LENT,
     LOOSE,
-    OPENING,
     RESETTING,
     Checkout,
-    ConnectionHooks,
-    Counters,
-    DeferredConnectError,
     Reason,
     Slot,
-    State,
     cause_of,
 )
-from greenpool._runtime.forks import INHERITED, check_fork, process, sever, sever_worker
-from greenpool._runtime.hub import HubContext, log
+from greenpool._runtime.forks import check_fork, process, sever, sever_worker
+from greenpool._runtime.hub import log
 from greenpool._runtime.native import LOCK, is_locked, monotonic
 from greenpool._runtime.state import GreenletState
-from greenpool._runtime.waiting import copy_exception
-from greenpool.settings import UNLIMITED, Settings
+from greenpool.settings import UNLIMITED, Settings, StallTimeout
 
 # A wait at least this long can be a tick late, and so needs no timer of its own.
 LONG_WAIT = 5.0
-# Waking in waves is cheapest, until the queue is so long that waiters' objects outlive the young collections.
-LONG_QUEUE = 256
-FIRST_RETRY, LAST_RETRY = 0.1, 10.0
 
 
 class Asleep(Exception):
     """The queue's key was put to sleep after the caller had looked it up. Look it up again."""
 
 
-class Parent(Protocol):
-    """The share of a pool that a queue belongs to."""
-
-    name: str
-    key: str
-    hub: HubContext
-    counters: Counters
-    limit: GlobalLimit
-    listeners: Listeners
-    asleep: bool
-
-    def watch(self, queue: ConnectionQueue) -> None:
-        """Look after this queue at each tick, for as long as it is in use."""
-
-
-class ConnectionQueue:
+class ConnectionQueue(QueueMoves):
     """A bounded set of like connections in one hub, and the queue for them.
 
-    The rules:
+    Its records are in `QueueRecords`, the moves between states in `QueueMoves`, and lending here. The rules:
 
     - Only its own methods change its state and that of its slots.
     - State changes only under `LOCK`, and nothing yields there. Whatever can block is a job, which a
@@ -79,32 +50,6 @@ class ConnectionQueue:
       and then changes the records in statements with no call among them. A slot that is left between
       two moves is `LOOSE`, and the next tick places it.
     """
-
-    def __init__(self, parent: Parent, hooks: ConnectionHooks, settings: Settings, paused: bool = False) -> None:
-        self.parent = parent
-        self.name, self.hub, self.limit = parent.name, parent.hub, parent.limit
-        self._listening = parent.listeners.every
-        self.hooks = hooks
-        self.slots: dict[Slot, None] = {}
-        self.idle: list[Slot] = []  # oldest first
-        self.waiters: OrderedDict[Checkout, None] = OrderedDict()
-        self.opening: dict[Slot, None] = {}
-        self.returning: dict[Slot, None] = {}  # being checked or reset
-        self.capped = hooks.capped and not hooks.permits
-        self.closed = False
-        self.paused = paused  # the server is known to be down, so `min_size` is not kept up
-        self.last_failure: BaseException | None = None
-        self._shrinking = False  # a resize has left more slots than `max_size`
-        self._retry_at = 0.0  # no connect that can wait starts before this
-        self._failures = 0
-        self._needs_attention = True  # `acquire` has more to do than lend
-        self._apply(settings)
-
-    def _apply(self, settings: Settings) -> None:
-        self.settings = settings
-        checked = self.hooks.check or self.hooks.probe
-        self._fresh_for = min(settings.max_idle, settings.check_after if checked else UNLIMITED)
-        self._max_uses = settings.max_uses
 
     # Lending. These run in the caller.
 
@@ -127,7 +72,11 @@ class ConnectionQueue:
             idle = self.idle
             if idle and not self.waiters:
                 slot = idle[-1]
-                if now - slot.since < self._fresh_for and now < slot.expires:
+                if (
+                    now - slot.since < self._fresh_for
+                    and now < slot.expires
+                    and (self._probe is None or self._probe(slot.client))
+                ):
                     del idle[-1]
                     slot.state = LENT
                     slot.checkout = checkout
@@ -164,7 +113,9 @@ class ConnectionQueue:
             timeout = settings.acquire_timeout
         runtime = hub.runtime
         deadline = now + timeout
-        own_timer = timeout < LONG_WAIT or timeout != settings.acquire_timeout
+        own_timer = timeout is not settings.acquire_timeout or (
+            timeout < LONG_WAIT and type(timeout) is not StallTimeout
+        )
         if hub.thread is None:
             hub.notice_patching()
         with LOCK:
@@ -172,6 +123,8 @@ class ConnectionQueue:
                 self._refuse(checkout.owner)
             checkout.deadline, checkout.error = UNLIMITED if own_timer else deadline, None
             checkout.waiter = waiter = runtime.waiter()
+            if not self.waiters:
+                self._moved = True
             checkout.owner.checkouts[checkout] = self.waiters[checkout] = None
             if self.idle or len(self.slots) < settings.max_size:
                 self.supply(now)
@@ -186,7 +139,8 @@ class ConnectionQueue:
                 now = monotonic()
                 with LOCK:
                     if checkout.slot is None:
-                        self._raise_if_over(checkout, now >= deadline, timeout)
+                        late = now >= deadline and (own_timer or self.grace(now) <= 0)
+                        self._raise_if_over(checkout, late, timeout)
                         checkout.waiter = waiter = runtime.waiter()
         client = checkout.slot.client
         checkout.throws = checkout.owner.throws
@@ -212,10 +166,7 @@ class ConnectionQueue:
             checkout.owner.refusals += 1
             self.waiters.pop(checkout, None)
             self._emit("timeout", monotonic() - checkout.since)
-            raise self.hooks.errors.timeout(diagnosis.timed_out(self, timeout)) from diagnosis.last_failure(self)
-
-    def closed_error(self) -> Exception:
-        return self.hooks.errors.closed(INHERITED if self.hub.forked else f"{self.name} is closed")
+            raise self.hooks.errors.timeout(diagnosis.timed_out(self, timeout)) from self.last_failure
 
     def was_interrupted(self, checkout: Checkout) -> bool:
         """Whether an exception may have cut one of its holder's calls short."""
@@ -279,6 +230,8 @@ class ConnectionQueue:
             if slot is None:
                 if checkout in self.waiters:
                     del self.waiters[checkout]
+                if checkout.waiter is not None and not self.slots:
+                    self._watch()  # it may have been left alone until this waiter's deadline
                 return
             checkout.slot = slot.checkout = None
             slot.state = LOOSE
@@ -290,6 +243,8 @@ class ConnectionQueue:
                 else:
                     self._start(slot, RESETTING, checkout.interrupted)
                     slot.expires = expires
+            elif self._probe is not None and self.waiters and not self._probe(slot.client):
+                self._start(slot, CHECKING)
             else:
                 self.place(slot, now)
         if self._listening and checkout.waiter is None:
@@ -309,135 +264,7 @@ class ConnectionQueue:
                 heir.checkouts[checkout] = None
                 checkout.owner, checkout.scope, checkout.throws = heir, heir.scope, heir.throws
 
-    def _emit(self, kind: Kind, seconds: float, owner: GreenletState | None = None, reason: str | None = None) -> None:
-        if self._listening and (kind == "timeout" or not self.hooks.permits):
-            self.parent.listeners.emit(Event(kind, self.parent.key, self.name, seconds, reason), self.hub, owner)
-
-    # Moves. The caller holds LOCK.
-
-    def place(self, slot: Slot, now: float) -> None:
-        """Send a loose slot to the oldest waiter, to the idle list, or to be closed."""
-        if now >= slot.expires or slot.uses >= self._max_uses or (self._shrinking and self._has_surplus()):
-            self._retire(slot, Reason.STALE)
-        elif self.limit.pressed and self.capped and self.limit.wants(self, slot, now):
-            self._retire(slot, Reason.IDLE)
-        elif self.waiters:
-            checkout = next(iter(self.waiters))
-            self.hub.wake(checkout.waiter, len(self.waiters) > LONG_QUEUE)
-            del self.waiters[checkout]
-            slot.state = LENT
-            slot.checkout = checkout
-            checkout.since = now
-            checkout.slot = slot
-        else:
-            slot.since = now
-            slot.state = IDLE
-            self.idle.append(slot)
-
-    def _take_idle(self, index: int) -> Slot:
-        slot = self.idle[index]
-        slot.state = LOOSE
-        del self.idle[index]
-        return slot
-
-    def retire_idle(self, index: int, reason: Reason) -> None:
-        self._retire(self._take_idle(index), reason)
-
-    def retire_old(self, now: float) -> float:
-        """Close idle connections that are too old or have idled too long. Returns when to look again."""
-        due, spare, index = UNLIMITED, self.staying() - self.settings.min_size, 0
-        while index < len(self.idle):
-            slot = self.idle[index]
-            idle_until = slot.since + self.settings.max_idle if spare > 0 else UNLIMITED
-            if now >= min(slot.expires, idle_until):
-                self.retire_idle(index, Reason.STALE if now >= slot.expires else Reason.IDLE)
-                spare -= 1
-            else:
-                due = min(due, slot.expires, idle_until)
-                index += 1
-        return due
-
-    def supply(self, now: float) -> None:
-        """See that a connection is on its way to each waiter, as far as the limits allow."""
-        hooks = self.hooks
-        while self.idle and len(self.waiters) > len(self.returning):
-            slot = self.idle[-1]
-            idled = now - slot.since
-            unchecked = idled >= self.settings.check_after and now < slot.expires
-            if idled >= self.settings.max_idle and len(self.slots) > self.settings.min_size:
-                self.retire_idle(-1, Reason.IDLE)
-            elif unchecked and hooks.check is not None:
-                self._start(self._take_idle(-1), CHECKING)
-            elif unchecked and hooks.probe is not None and not hooks.probe(slot.client):
-                self.retire_idle(-1, Reason.BROKEN)
-            else:
-                self.place(self._take_idle(-1), now)
-        while self.is_short(now) and (not self.capped or self.limit.admit(self)):
-            self.open_one(now)
-        while self._is_below_minimum(now) and (not self.capped or self.limit.has_room()):
-            self.open_one(now)
-
-    def _can_open(self) -> bool:
-        settings = self.settings
-        return not self.closed and len(self.slots) < settings.max_size and len(self.opening) < settings.max_connecting
-
-    def is_short(self, now: float) -> bool:
-        """Whether a waiter needs a new connection that this queue's own limits allow."""
-        if len(self.waiters) <= len(self.opening) + len(self.returning) or not self._can_open():
-            return False
-        deferred = isinstance(self.last_failure, DeferredConnectError)
-        return not (deferred and now < self._retry_at and self._is_serving())
-
-    def _is_below_minimum(self, now: float) -> bool:
-        wanted = len(self.slots) < self.settings.min_size
-        return wanted and not self.paused and now >= self._retry_at and self._can_open()
-
-    def _is_serving(self) -> bool:
-        return any(slot.state in (IDLE, LENT) for slot in self.slots)
-
-    def is_busy(self) -> bool:
-        return bool(self.waiters) or any(slot.state not in (IDLE, CLOSING) for slot in self.slots)
-
-    def staying(self) -> int:
-        return sum(slot.state is not CLOSING for slot in self.slots)
-
-    def open_one(self, now: float) -> None:
-        slot = Slot(now)
-        if self.hooks.permits:
-            slot.client = self.hooks.connect()
-            self.slots[slot] = None
-            self.place(slot, now)
-        else:
-            self._start(slot, OPENING)
-
-    def _retire(self, slot: Slot, reason: Reason) -> None:
-        slot.expires = 0
-        slot.reason = Reason.POOL_CLOSED if self.closed and reason is not Reason.BROKEN else reason
-        if self.hooks.permits:
-            self.hooks.close(slot.client, reason)
-            self._drop(slot)
-        else:
-            self._start(slot, CLOSING)
-
-    def _drop(self, slot: Slot) -> None:
-        """Free the place of a slot that has no connection."""
-        self.limit.remove(slot)
-        for records in (self.opening, self.returning, self.slots):
-            records.pop(slot, None)
-        slot.state = GONE
-        slot.client = slot.worker = None
-        if self.limit.pressed:
-            self.limit.serve()
-        self.supply(monotonic())
-
-    def _dismiss(self, checkout: Checkout, error: BaseException) -> None:
-        self.hub.wake(checkout.waiter)
-        checkout.error = error
-        del self.waiters[checkout]
-
-    def dismiss_all(self, make_error: Callable[[], BaseException]) -> None:
-        for checkout in list(self.waiters):
-            self._dismiss(checkout, make_error())
+    # Orders from its pool or driver. The caller holds LOCK.
 
     def expire(self, slot: Slot, at: float = 0) -> None:
         """Retire it when it is first free after `at`."""
@@ -456,7 +283,7 @@ class ConnectionQueue:
         """Say whether the server is known to be down."""
         self.paused = paused
         if not paused:
-            self._retry_at = 0
+            self.pacing.forgive()
             self.supply(monotonic())
 
     def resize(self, settings: Settings) -> None:
@@ -464,10 +291,6 @@ class ConnectionQueue:
         while self._has_surplus() and self.idle:
             self.retire_idle(0, Reason.STALE)
         self.supply(monotonic())
-
-    def _has_surplus(self) -> bool:
-        self._shrinking = self.staying() > self.settings.max_size
-        return self._shrinking
 
     def close(self) -> None:
         self.closed = True
@@ -488,122 +311,5 @@ class ConnectionQueue:
                     sever_worker(slot.worker)
             slot.state, slot.checkout = GONE, None
         self.slots.clear()
+        self._closing.clear()
         self.idle.clear()
-
-    def _watch(self) -> None:
-        self.parent.watch(self)
-        self._needs_attention = self.settings.leak_after != UNLIMITED
-
-    def try_rest(self) -> bool:
-        """Whether it is out of use, and needs no tick until it asks for one."""
-        resting = not self.waiters and len(self.idle) == len(self.slots)
-        if resting:
-            self._needs_attention = True
-        return resting
-
-    # Jobs. But for `_run`, the caller holds LOCK.
-
-    def _start(self, slot: Slot, job: State, interrupted: bool = False) -> None:
-        """Hand a loose slot to a worker."""
-        self._watch()
-        now = monotonic()
-        hub = self.hub.or_current() if job is CLOSING else self.hub
-        hub.spawn(partial(self._run, slot, job, interrupted))
-        slot.state = job
-        slot.since = now
-        slot.worker = None
-        slot.deadline = now + self.settings.connect_timeout
-        if job is OPENING:
-            self.slots[slot] = self.opening[slot] = None
-            if self.capped:
-                self.limit.slots[slot] = self
-        elif job is not CLOSING:
-            self.returning[slot] = None
-        elif self.capped:
-            self.limit.closing[slot] = None
-
-    def restart(self, slot: Slot, now: float) -> None:
-        """Spawn another worker for a job that has not begun. Only one of them will do it."""
-        slot.since = now
-        self.hub.spawn(partial(self._run, slot, slot.state, True))
-
-    def _run(self, slot: Slot, kind: State, interrupted: bool) -> None:
-        """A worker's whole life."""
-        job, since = Job(self.hooks, kind, interrupted), slot.born
-        with LOCK:
-            if slot.state is not kind or slot.worker is not None:
-                return
-            slot.worker = getcurrent()
-        try:
-            job.run(slot)
-        finally:
-            check_fork()
-            with LOCK:
-                if slot.state is kind and not self.hub.forked:
-                    self.finish(slot, job.worked, job.failure)
-        if kind is CLOSING:
-            self._emit("close", monotonic() - since, reason=slot.reason.name.lower())
-        elif kind is OPENING and job.worked:
-            self._emit("connect", monotonic() - since)
-        if job.failure is not None and kind is not OPENING:
-            log.debug("%s: %s raised %s", self.name, kind.name.lower(), type(job.failure).__name__)
-
-    def finish(self, slot: Slot, worked: bool, failure: BaseException | None) -> None:
-        """Move a slot on from its job."""
-        job, now = slot.state, monotonic()
-        if job is CLOSING:
-            self.parent.counters.closed += 1
-            return self._drop(slot)
-        if job is OPENING and not worked:
-            if failure is not None and slot in self.opening:
-                self._connect_failed(slot, failure, now)
-            return self._drop(slot)
-        if job is OPENING:
-            self._opened(slot, now)
-        if not worked:
-            slot.expires = 0
-        self.opening.pop(slot, None)
-        self.returning.pop(slot, None)
-        slot.state, slot.worker = LOOSE, None
-        if worked:
-            self.place(slot, now)
-        else:
-            self._retire(slot, Reason.BROKEN)
-        self.supply(now)
-
-    def give_up(self, slot: Slot, now: float) -> None:
-        """Stop waiting for a job. A thread cannot be stopped, so the slot stays counted until its worker returns."""
-        if slot.worker is not None and (slot.state is not CLOSING or self.hub.is_here()):
-            self.hub.runtime.interrupt(slot.worker, Overdue())
-        slot.deadline, slot.expires = UNLIMITED, 0
-        if slot in self.opening:
-            self._connect_failed(slot, self.hooks.errors.timeout(diagnosis.connect_timed_out(self)), now)
-        self.opening.pop(slot, None)
-        self.returning.pop(slot, None)
-
-    def _opened(self, slot: Slot, now: float) -> None:
-        self.parent.counters.created += 1
-        self._failures, self.last_failure, self._retry_at = 0, None, 0.0
-        slot.born = now
-        if slot.expires:
-            # Jitter, so that connections opened in one burst do not all end in another.
-            slot.expires = now + self.settings.max_lifetime * random.uniform(0.95, 1)
-
-    def _connect_failed(self, slot: Slot, failure: BaseException, now: float) -> None:
-        self._retry_at = now + min(FIRST_RETRY * 2 ** min(self._failures, 10), LAST_RETRY)
-        self._failures += 1
-        cause, deferred = cause_of(failure), isinstance(failure, DeferredConnectError)
-        self.last_failure = failure if deferred else cause
-        if cause is not failure and self._is_serving():
-            if deferred:
-                return
-        elif cause is not failure:
-            self.dismiss_all(lambda: copy_exception(cause))
-        # Whoever came after this connect began deserves an attempt of their own.
-        if self.waiters and (oldest := next(iter(self.waiters))).since <= slot.since:
-            self._dismiss(oldest, cause)
-
-    def report_leak(self, checkout: Checkout, now: float) -> None:
-        if checkout.origin is not None:
-            self.hub.later(partial(diagnosis.report_leak, self.name, now - checkout.since, checkout.origin))
-            checkout.origin = None

@@ -46,11 +46,13 @@ class ConnectionHooks:
     connect: Callable[[], object]
     close: Callable[[Any, Reason], object]
     check: Callable[[Any], object] | None = None  # may block; fails by raising or returning False
-    probe: Callable[[Any], bool] | None = None  # a check that never blocks, so it needs no worker
+    # Never blocks. Alone, it stands for `check`. Beside one it runs at every checkout, and False calls for the check.
+    probe: Callable[[Any], bool] | None = None
     reset: Callable[[Any, bool], object] | None = None  # as IDriver.reset; without it, interrupted is broken
     exclusive: bool = False  # the holder speaks on the connection itself, so a throw into it matters
     permits: bool = False  # no connections at all: nothing blocks, and nothing is counted
     capped: bool = True  # they count against `max_connections`
+    pinned_by: str = "a checkout that belongs to no greenlet"  # for the text of a timeout
     errors: ErrorTypes = ErrorTypes()  # noqa: RUF009 (it is immutable)
 
 
@@ -67,6 +69,14 @@ def cause_of(failure: BaseException) -> BaseException:
     return (isinstance(failure, FatalConnectError | DeferredConnectError) and failure.__cause__) or failure
 
 
+def can_wait(failure: BaseException, hooks: ConnectionHooks) -> bool:
+    """Whether callers may wait for open connections and never see this failed connect: the server may just be full."""
+    if not hooks.exclusive or isinstance(failure, FatalConnectError | DeferredConnectError):
+        return isinstance(failure, DeferredConnectError)
+    chain = (failure, failure.__cause__, failure.__context__)
+    return not any(isinstance(each, ConnectionRefusedError) for each in chain)
+
+
 @dataclass(slots=True)
 class Counters:
     """What a pool has done in this process."""
@@ -79,7 +89,10 @@ class Counters:
 class Slot:
     """One place under a queue's limit, from the start of a connect to the end of the close."""
 
-    __slots__ = ("born", "checkout", "client", "deadline", "expires", "reason", "since", "state", "uses", "worker")
+    __slots__ = (
+        *("born", "checkout", "client", "expires", "reason", "since", "state", "uses"),
+        *("worker", "started", "abandoned"),
+    )
 
     def __init__(self, now: float) -> None:
         self.client: Any = None
@@ -91,7 +104,8 @@ class Slot:
         self.uses = 0
         self.reason = Reason.STALE
         self.worker: greenlet | None = None
-        self.deadline = UNLIMITED  # for its worker
+        self.started = 0.0  # its job, in the hub's running time
+        self.abandoned = False  # its job is given up, but the worker has not returned yet
 
 
 class Lender(Protocol):

@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import os
 import stat
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from os import getpid
 from threading import RLock
@@ -16,6 +17,7 @@ from greenlet import greenlet
 from greenpool._runtime import native
 
 INHERITED = "this work began before a fork, so it belongs to the parent process"
+_SUBPROCESS_MODULES = ("subprocess", "gevent.subprocess")
 
 
 class Process:
@@ -58,7 +60,15 @@ def _before_fork() -> None:
     native.LOCK.acquire()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=native.LOCK.release, after_in_child=check_fork)
+def _in_child() -> None:
+    """A child of `subprocess` is about to run another program. Should its `preexec_fn` use a pool, that notices."""
+    for frame, _ in walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "_execute_child" and frame.f_globals.get("__name__") in _SUBPROCESS_MODULES:
+            return
+    check_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=native.LOCK.release, after_in_child=_in_child)
 
 
 def find_sockets(item: Any, depth: int) -> Iterator[int]:
@@ -86,6 +96,13 @@ def sever(items: Iterable[object], depth: int = 1) -> None:
         for descriptor in descriptors:
             os.dup2(dead.fileno(), descriptor, inheritable=False)
         dead.close()
+
+
+def shut_down(client: object, depth: int = 1) -> None:
+    """End the sockets that `client` is or holds, so that whoever waits on one wakes with an error."""
+    for descriptor in find_sockets(client, depth):
+        with contextlib.suppress(OSError), contextlib.closing(_socket.socket(fileno=os.dup(descriptor))) as copy:
+            copy.shutdown(_socket.SHUT_RDWR)
 
 
 def sever_worker(worker: greenlet) -> None:

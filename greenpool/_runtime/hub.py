@@ -14,9 +14,11 @@ from greenpool._runtime import native, plugins, tracing
 from greenpool._runtime.forks import after_fork, check_fork
 from greenpool._runtime.native import LOCK, is_locked, monotonic, thread_id
 from greenpool.interfaces import IExpiringWaits, IRuntime
+from greenpool.settings import UNLIMITED
 
 TICK = 0.1
 SWEEP = 0.5
+LATE = 0.1  # a tick that is later than this shows that the hub could not run
 
 log = logging.getLogger("greenpool")
 
@@ -56,6 +58,7 @@ class HubContext:
         self.thread = thread_id() if runtime.cooperative else None
         self.maintained: dict[Maintained, None] = {}
         self.watched: dict[Watched, None] = {}
+        self._watched_from: dict[Watched, float] = {}
         self.workers: dict[greenlet, None] = {}
         self.left = False  # new work goes to another hub
         self.forked = False
@@ -67,6 +70,8 @@ class HubContext:
         self._housekeeper: object | None = None
         self._housekeeper_waiter: object | None = None
         self._next_tick = 0.0
+        self.blocked_from = UNLIMITED  # unless the housekeeper has run by then
+        self._blocked_for = 0.0
         self._root = root_of(getcurrent())
 
     def is_here(self) -> bool:
@@ -82,6 +87,17 @@ class HubContext:
 
     def is_quiet(self) -> bool:
         return self._housekeeper is None and not self.workers
+
+    def running_time(self) -> float:
+        """A clock that stops while the hub cannot run: a task computes, or its thread has turned to other work."""
+        with LOCK:
+            return min(monotonic(), self.blocked_from) - self._blocked_for
+
+    def _expect_housekeeper(self, within: float) -> None:
+        with LOCK:
+            now = monotonic()
+            lost = max(now - self.blocked_from, 0)
+            self._blocked_for, self.blocked_from = self._blocked_for + lost, now + within + LATE
 
     def wake(self, waiter: object, urgent: bool = False) -> None:
         """Like `IRuntime.wake`, from any thread."""
@@ -133,8 +149,13 @@ class HubContext:
     def watch(self, item: Watched) -> None:
         with LOCK:
             self.watched[item] = None
+            self._watched_from.pop(item, None)
             if self._housekeeper is None:
                 self.rouse()
+
+    def watch_from(self, item: Watched, when: float) -> None:
+        """Have `item` watched by `when`, which is a waiter's deadline and more than a sweep away."""
+        self._watched_from[item] = when
 
     def rouse(self) -> None:
         """Start the housekeeper, or end its sleep."""
@@ -143,6 +164,7 @@ class HubContext:
         with LOCK:
             if self._housekeeper is None:
                 turn = object()
+                self._expect_housekeeper(0)
                 self.runtime.spawn(partial(self._keep_house, turn))
                 self._housekeeper = turn
             elif self._housekeeper_waiter is not None:
@@ -194,8 +216,9 @@ class HubContext:
                 now = monotonic()
                 if now >= self._next_tick:
                     self._next_tick = now + TICK
+                    self._expect_housekeeper(TICK)
                     self.check_tracer()
-                    self.awaited = False
+                    self.awaited = bool(self._watched_from)
                     self.tick(now)
                 if now >= next_sweep:
                     next_sweep = now + SWEEP
@@ -216,6 +239,7 @@ class HubContext:
 
     def _rest(self) -> None:
         self._housekeeper, self.awaited = None, False
+        self._expect_housekeeper(UNLIMITED)
         if self.tracer is not None:
             tracing.remove(self.tracer)
             self.tracer, self._traces_deaths = None, False
@@ -227,6 +251,10 @@ class HubContext:
                     self.watched.pop(item, None)
 
     def _sweep(self, now: float) -> None:
+        with LOCK:
+            soon = now + SWEEP + TICK
+            for near in [each for each, when in self._watched_from.items() if when <= soon]:
+                self.watch(near)
         for item in [each for each in list(self.maintained) if each.due <= now]:
             with LOCK:
                 item.tend(now)

@@ -26,7 +26,7 @@ def _frames(state: GreenletState) -> list[FrameType]:
 def describe(state: GreenletState) -> str:
     frames = [each for each in _frames(state) if not each.f_globals.get("__name__", "").startswith("greenpool.")]
     if not frames:
-        return "a cursor, a transaction or a greenlet that has ended"
+        return "a greenlet that has ended"
     own = [frame for frame in frames if not frame.f_code.co_filename.startswith(_LIBRARIES)] or frames
     kind = "thread" if state.hub is not None and state.hub.thread is None else "greenlet"
     entry = next((frame for frame in reversed(own) if frame.f_code.co_name != "<module>"), own[-1]).f_code

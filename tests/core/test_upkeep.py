@@ -28,7 +28,7 @@ def test_a_connection_in_steady_use_is_not_checked(factory):
     assert not checked
 
 
-def test_case_21_the_server_drops_every_idle_connection(factory):
+def test_no_caller_gets_an_idle_connection_that_the_server_dropped(factory):
     dropped = set()
     pool = Pool(factory, min_size=5, check_after=0, check=lambda connection: connection not in dropped)
     pool.wait_ready()
@@ -46,11 +46,12 @@ def test_one_deadline_covers_a_check_that_hangs(factory):
     assert lease_once(pool) is first
 
 
-def test_idle_connections_close_down_to_min_size(factory):
+def test_idle_connections_close_at_max_idle_and_those_of_min_size_are_replaced(factory):
     pool = Pool(factory, min_size=1, max_idle=0.05)
     for holder in [Holding(pool) for _ in range(4)]:
         holder.finish()
-    until_stats(pool, open=1, closed=3)
+    eventually(lambda: all(each.closed for each in factory.made[:4]))
+    until_stats(pool, open=1, idle=1)
 
 
 def test_an_old_connection_is_replaced_while_idle_but_never_under_its_holder(factory):

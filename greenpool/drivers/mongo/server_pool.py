@@ -79,7 +79,9 @@ class ServerPool(PyMongoPool):
 
     def attach(self) -> None:
         """Start counting. The caller holds LOCK."""
-        hooks = ConnectionHooks(self._connect, _close, probe=_is_quiet, capped=self.local.capped)
+        hooks = ConnectionHooks(
+            self._connect, _close, probe=_is_quiet, pinned_by="a cursor or a transaction", capped=self.local.capped
+        )
         self.queue = self.local.add_queue(hooks, paused=True)
         self.server.pools[self] = None
 
