@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m tests
 QUIET = -q -p no:cacheprovider
-EVERYWHERE = tests/core tests/adapters tests/drivers tests/metrics tests/twins tests/frameworks tests/healing
+EVERYWHERE = tests/core tests/adapters tests/drivers tests/metrics tests/twins tests/frameworks tests/healing tests/direct
 SUITES = test-gevent test-eventlet test-programs test-threads test-oldest test-docs
 
 .PHONY: demo test $(SUITES) lint docs conformance chaos bench

@@ -1,7 +1,6 @@
 """What is merged, and what goes the ordinary way."""
 
 import gc
-import inspect
 import threading
 import weakref
 
@@ -82,13 +81,6 @@ def test_however_the_collection_was_reached(mongo, plain, name, seen):
     assert inserts(seen) == finds(seen) == [9]
     assert repr(ways[0]) == f"Collection(Database({client!r}, {name!r}), 'a.b')"
     assert ways[0] == Collection(Database(client, name), "a.b")
-
-
-def test_a_client_without_batch_hands_out_pymongos_own_classes(connect):
-    client = connect(batch=False)
-    assert {type(client.a), type(client.get_database("a")), type(client.get_default_database("a"))} == {Database}
-    assert type(client.a.b) is Collection
-    assert inspect.signature(client.get_database) == inspect.signature(pymongo.MongoClient(connect=False).get_database)
 
 
 def test_automatic_encryption_merges_nothing(connect, plain, name, seen):

@@ -1,34 +1,24 @@
-"""The part of `greenpool.MongoClient` that hands out merging databases."""
+"""The part of `greenpool.MongoClient` that hands out merging collections."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from pymongo.synchronous.database import Database as PyMongoDatabase
-from pymongo.synchronous.mongo_client import MongoClient as PyMongoClient
-
-from greenpool.drivers.mongo.batch.handles import Database, returning
-
-if TYPE_CHECKING:
-    from greenpool.drivers.mongo.driver import MongoDriver
+from greenpool.drivers.mongo import direct
+from greenpool.drivers.mongo.batch.handles import Collection
+from greenpool.drivers.mongo.driver import MongoDriver
 
 Document = TypeVar("Document", bound=Mapping[str, Any])
 
 
-class BatchingClient(PyMongoClient[Document]):
+class BatchingClient(direct.Client[Document]):
     _driver: MongoDriver
 
-    def _database_class(self) -> type[PyMongoDatabase[Any]]:
+    @property
+    def _collection_class(self) -> type[direct.handles.Collection[Any]] | None:  # type: ignore[override]
         target = self._driver.config.target
         # Automatic encryption must see each operation as its caller wrote it.
-        return Database if target.batch and "auto_encryption_opts" not in target.keywords else PyMongoDatabase
-
-    def __getitem__(self, name: str) -> PyMongoDatabase[Document]:
-        if self._driver.config.target.batch:
-            return self._database_class()(self, name)
-        return PyMongoDatabase(self, name)
-
-    if not TYPE_CHECKING:
-        get_database = returning(_database_class, PyMongoClient.get_database)
-        get_default_database = returning(_database_class, PyMongoClient.get_default_database)
+        return (
+            Collection if target.batch and "auto_encryption_opts" not in target.keywords else super()._collection_class
+        )
