@@ -21,7 +21,7 @@ setup(
         "opentelemetry": ["opentelemetry-api>=1.30"],
         "postgresql": ["psycopg>=3.2.4,<4"],
         "prometheus": ["prometheus-client>=0.20"],
-        "redis": ["redis>=5.2"],
+        "redis": ["redis>=5.2,<9"],
         "sqlalchemy": ["sqlalchemy>=2.0"],
         "demo": ["py-rattler"],
         "test": [
@@ -82,6 +82,7 @@ setup(
             "postgres = greenpool.drivers.postgresql:PostgresScheme",
             "postgresql = greenpool.drivers.postgresql:PostgresScheme",
             "redis = greenpool.drivers.redis:RedisScheme",
+            "redis+sentinel = greenpool.drivers.redis:RedisScheme",
             "rediss = greenpool.drivers.redis:RedisScheme",
             "unix = greenpool.drivers.redis:RedisScheme",
         ],

@@ -36,8 +36,9 @@ __all__ = [
     "stats",
 ]
 
-# These import a driver's library, so they are loaded when they are first named.
-_LAZY = {"MongoClient": "greenpool.drivers.mongo.client"}
+# These import a driver's library, so they are loaded when they are first named. redis-py is an extra, so
+# `Redis` is not in `__all__`, where it would break `from greenpool import *`.
+_LAZY = {"MongoClient": "greenpool.drivers.mongo.client", "Redis": "greenpool.drivers.redis"}
 
 
 def patch_pymongo() -> None:
@@ -47,6 +48,7 @@ def patch_pymongo() -> None:
 
 if TYPE_CHECKING:
     from greenpool.drivers.mongo.client import MongoClient
+    from greenpool.drivers.redis import Redis as Redis
 else:
 
     def __getattr__(name: str) -> object:

@@ -13,7 +13,6 @@ from typing import Any, TypeVar, overload
 from greenpool._api import factories
 from greenpool._api.keys import SCALARS, Fingerprint, Suffix, snapshot
 from greenpool._api.pool import Pool
-from greenpool._api.proxy import Proxy
 from greenpool._api.registry import registry
 from greenpool._api.shared import SharedCore, SharedPool
 from greenpool._core.local import PoolCore
@@ -51,7 +50,9 @@ def get_pool(target: object, *, suffix: SuffixValue = None, persistent: bool = T
     if isinstance(target, str):
         return find_pool(_read_url, (target,), suffix, persistent, options)
     attribute = "_greenpool_pool"
-    behind = getattr(target, attribute) if isinstance(target, Proxy) else getattr(target, "__dict__", {}).get(attribute)
+    # Not a bare getattr: a client's `__getattr__` may answer to any name.
+    is_declared = hasattr(type(target), attribute) or attribute in getattr(target, "__dict__", ())
+    behind = getattr(target, attribute, None) if is_declared else None
     if isinstance(behind, Pool):
         if options or suffix is not None or not persistent:
             raise TypeError("get_pool(client) takes no options: the client's pool has its own already")

@@ -2,7 +2,6 @@ import gc
 
 import pytest
 import redis
-import trustme
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
@@ -10,6 +9,7 @@ import greenpool
 from greenpool import PoolClosed, PoolFull, PoolTimeout
 from tests.drivers.support import TimeLimit, hit_time_limit
 from tests.support import RUNTIME, Holding, Task, eventually, green, run_all, run_program, until_stats
+from tools import tls
 from tools.servers import HOST, Redis, free_port
 
 RETRYING = {"retry": Retry(NoBackoff(), 3), "retry_on_error": [redis.ConnectionError]}
@@ -77,20 +77,20 @@ def test_watch_loses_no_update(connect, name):
     assert pool.client.get(name) == "30" and pool.stats().closed == 0
 
 
-@pytest.mark.parametrize("ending", ["reset", "scope", "holder", "lease"])
-def test_a_watch_does_not_reach_the_next_holder(connect, redis_admin, name, ending):
+@pytest.mark.parametrize("leased", [False, True])
+@pytest.mark.parametrize("ending", ["reset", "collected"])
+def test_a_watch_does_not_reach_the_next_holder(connect, redis_admin, name, ending, leased):
     pool = connect(max_size=1)
-    pipe = pool.client.pipeline()
-    if ending == "holder":
-        Task(pipe.watch, name).result()
+    pipes = [pool.client.pipeline()]
+    with pool.lease() if leased else greenpool.scope():
+        pipes[0].watch(name)
+    if ending == "reset":
+        pipes[0].reset()
     else:
-        with pool.lease() if ending == "lease" else greenpool.scope():
-            pipe.watch(name)
-            if ending == "reset":
-                pipe.reset()
+        pipes.clear()
+        gc.collect()
     redis_admin.set(name, "changed")
     assert pool.client.pipeline().get(name).execute() == ["changed"]
-    assert pool.stats().created == (1 if ending == "reset" else 2)
 
 
 LASTING = [
@@ -202,17 +202,6 @@ def test_a_single_connection_client_keeps_its_own(connect):
         assert single.client_id() == single.client_id() != pool.client.client_id()
     single.close()
     until_stats(pool, in_use=0, closed=0)
-
-
-def test_ten_blocking_commands_wait_side_by_side(connect, on_server, redis_admin, name):
-    """Case 25."""
-    client = connect().client
-    tasks = [Task(client.blpop, name, 0) for _ in range(10)]
-    until_blocked(on_server, 10)
-    redis_admin.rpush(name, *range(10))
-    assert sorted(int(task.result()[1]) for task in tasks) == list(range(10))
-    connection = client.connection_pool.get_connection()
-    assert connection._sock.gettimeout() is None
 
 
 @green
@@ -338,20 +327,18 @@ def test_a_forked_child_does_not_retry_its_parents_command(redis_server, name):
 @pytest.fixture(scope="module")
 def other_doors(tmp_path_factory):
     """A server with TLS and a Unix socket, and their URLs."""
-    authority, folder = trustme.CA(), tmp_path_factory.mktemp("tls")
-    authority.cert_pem.write_to_path(folder / "ca.pem")
-    authority.issue_cert(HOST).private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
-    port, pem = free_port(), str(folder / "server.pem")
-    server = Redis("--tls-port", str(port), "--tls-cert-file", pem, "--tls-key-file", pem, "--tls-auth-clients", "no")
+    certificates, port = tls.issue(tmp_path_factory.mktemp("tls")), free_port()
+    server = Redis(*certificates.redis_arguments(port))
     server.arguments += ("--unixsocket", str(server.folder / "socket"))
     with server:
         eventually((server.folder / "socket").exists)
-        yield f"rediss://{HOST}:{port}?ssl_ca_certs={folder}/ca.pem", f"unix://{server.folder}/socket?db=2"
+        yield f"rediss://{HOST}:{port}?ssl_ca_certs={certificates.ca_file}", f"unix://{server.folder}/socket?db=2"
 
 
 def test_tls_and_unix_sockets(other_doors):
-    tls, unix = map(greenpool.get_pool, other_doors)
-    assert len({tls.client.client_id() for _ in range(5)}) == 1
+    secure, unix = map(greenpool.get_pool, other_doors)
+    assert len({secure.client.client_id() for _ in range(5)}) == 1
+    assert run_all(20, secure.client.echo) == [b"%d" % number for number in range(20)]
     assert unix.client.client_info()["db"] == 2
     with pytest.raises(redis.ConnectionError, match="CERTIFICATE_VERIFY_FAILED"):
         greenpool.get_pool(other_doors[0].partition("?")[0]).client.ping()

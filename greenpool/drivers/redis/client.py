@@ -1,136 +1,178 @@
-"""A `redis.Redis`, and the `connection_pool` through which it borrows from a queue."""
+"""`Redis` and `ConnectionPool`, which take redis-py's arguments and find the key's pool."""
 
 from __future__ import annotations
 
 import contextlib
-import os
-import sys
-import weakref
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 import redis
-from redis.client import Monitor
+from redis.retry import Retry
 
-from greenpool.drivers.redis.connection import STREAMING, Tracked
-from greenpool.multiplex import SharedPool, SocketCheckout
-from greenpool.runtime import monotonic
+from greenpool.drivers.redis import options
+from greenpool.drivers.redis.commands import QUICK
+from greenpool.drivers.redis.driver import RedisDriver
+from greenpool.drivers.redis.exchange import Exchange
+from greenpool.drivers.redis.lending import Lender
+from greenpool.drivers.redis.options import Options
+from greenpool.drivers.redis.pool import LendingPool
+from greenpool.drivers.redis.seam import keeps_metrics
+from greenpool.interfaces import Recipe
+from greenpool.multiplex import SharedPool, find_pool
 
-# They only act on later commands, which would go out on other connections and quietly do the wrong thing.
-_NEED_A_LEASE = (
-    *("SELECT", "MULTI", "WATCH", "AUTH", "READONLY", "READWRITE", "ASKING", "SCRIPT DEBUG"),
-    *("CLIENT CACHING", "CLIENT NO-EVICT", "CLIENT NO-TOUCH", "CLIENT TRACKING"),
-)
+
+def recipe(in_url: Options, given: Options, settings: Mapping[str, object], url: str) -> Recipe:
+    target, normal = options.read_target(in_url, given, settings, url)
+    return Recipe(target.label, target.identity, normal, lambda _: RedisDriver(target, _client_of_pool))
 
 
-class ConnectionPool(redis.ConnectionPool):
-    """redis-py's pool with its accounting replaced."""
+def _client_of_pool(lender: Lender) -> Redis:
+    client = Redis(connection_pool=LendingPool(lender))
+    client.owns_pool = True
+    return client
 
-    def __init__(self, pool: SharedPool[Any], kind: type, keywords: dict[str, Any]) -> None:
-        self._pool = pool
-        # Told of a real connection class, redis-py would sign up for maintenance notices that need its own lists.
-        super().__init__(connection_class=object, **keywords)
-        keywords.update(self.connection_kwargs)
-        self.connection_class, self.connection_kwargs = kind, keywords
+
+def _read_call(url: str | None, given: Options, settings: Options) -> Recipe:
+    """As with redis-py's `from_url`, the URL replaces a keyword."""
+    in_url = {} if url is None else options.read_url(url)
+    kept = {name: value for name, value in given.items() if name not in in_url or name == "connection_class"}
+    if "max_connections" in in_url:
+        settings.pop("max_size", None)
+    return recipe(in_url, kept, settings, url or "")
+
+
+class ConnectionPool(LendingPool):
+    """Takes the arguments of redis-py's pools, greenpool's settings, `suffix`, `persistent` and `pipelining`.
+
+    Equal arguments find the same pool, so making one for each request costs no connection. Changing its
+    `connection_kwargs` moves it to the pool of the new arguments, and leaves the old one's other users alone.
+    """
+
+    def __init__(self, connection_class: type | None = None, max_connections: int | None = None, **keywords: Any):
+        stated = {"connection_class": connection_class, "max_connections": max_connections}
+        self._begin(None, {name: value for name, value in stated.items() if value is not None} | keywords)
+
+    @classmethod
+    def from_url(cls, url: str, **keywords: Any) -> Self:
+        if cls.__init__ is not ConnectionPool.__init__:
+            kind = {"connection_class": keywords["connection_class"]} if "connection_class" in keywords else {}
+            return cls(**keywords | options.read_url(url) | kind)
+        if not isinstance(url, str):
+            raise TypeError(f"the URL must be a string, not {type(url).__name__}")
+        made = cls.__new__(cls)
+        cls._begin(made, url, keywords)
+        return made
+
+    def _begin(self, url: str | None, keywords: dict[str, Any]) -> None:
+        self._suffix, self.persistent = keywords.pop("suffix", None), keywords.pop("persistent", True)
+        self._url, self._keywords = url, keywords
+        self._lender = lender = self._find(self.persistent)
+        self.connection_class, self.connection_kwargs = lender.factory.kind, dict(lender.factory.connection_kwargs)
+        self._seen = dict(self.connection_kwargs)
+
+    def _find(self, persistent: bool) -> Lender:
+        pool = find_pool(_read_call, (self._url,), self._suffix, persistent, self._keywords)
+        lender: Lender = pool.client.connection_pool.lender
+        return lender
 
     @property
-    def max_connections(self) -> int:
-        return int(min(self._pool.settings.max_size, 2**31))
+    def lender(self) -> Lender:
+        if self.connection_kwargs != self._seen:
+            now, seen = dict(self.connection_kwargs), self._seen
+            self._move({name: now.get(name) for name in now | seen if now.get(name, seen) is not seen.get(name, now)})
+            self._seen = now
+        return self._lender
 
-    @max_connections.setter
-    def max_connections(self, _: int) -> None:
-        """redis-py's constructor sets it, but it follows `max_size`."""
+    def _move(self, changes: Options) -> None:
+        keywords = self._keywords | ({} if self._url is None else options.read_url(self._url))
+        if "max_connections" in changes:
+            keywords.pop("max_size", None)
+        self._url, self._keywords = None, keywords | {"connection_class": self.connection_class} | changes
+        # A name is often used once, and a pool that is kept for each would be a leak.
+        self._lender = self._find(self.persistent and "client_name" not in changes)
 
-    def get_connection(self, *_: Any, **__: Any) -> Any:
-        first_dead = 0.0
-        while True:
-            checkout = self._pool.borrow()
-            connection: Tracked = checkout.client
-            # An idle socket has something to read only when the server has closed it.
-            # Only old ones are passed over, or a server that closes every new one would keep the caller here.
-            if connection.poller.poll(0) and not connection.residue:
-                first_dead = first_dead or monotonic()
-                if checkout.slot is not None and checkout.slot.born < first_dead:
-                    checkout.finish(broken=True)
-                    continue
-            connection.checkout = checkout
-            # redis-py gives no other sign that an object takes a connection for life.
-            if sys._getframe(1).f_code.co_name == "__init__":
-                self._hand_to(sys._getframe(1).f_locals.get("self"), connection, checkout)
-            return connection
+    @LendingPool.max_connections.setter  # type: ignore[attr-defined,untyped-decorator]
+    def max_connections(self, size: int) -> None:
+        self._move({"max_connections": size})
 
-    def _hand_to(self, owner: object, connection: Tracked, checkout: SocketCheckout) -> None:
-        """A monitor or a single-connection client keeps it until it is closed or collected, whoever made it."""
-        if isinstance(owner, Monitor | redis.Redis):
-            checkout.pin()
-        if isinstance(owner, Monitor):  # it has no finalizer of its own
-            weakref.finalize(owner, self._take_back, connection, checkout).atexit = False
+    def exchange(self) -> Exchange:
+        return Exchange(self.lender, self, self.connection_kwargs)
 
-    def _take_back(self, connection: Tracked, checkout: SocketCheckout) -> None:
-        if connection.checkout is checkout:
-            self.release(connection)
-
-    def make_connection(self) -> Any:
-        """A connection that is the caller's own: the pool neither counts nor lends it."""
-        return self.connection_class(**self.connection_kwargs)
-
-    def owns_connection(self, connection: Any) -> bool:
-        return bool(connection.pid == os.getpid())
-
-    def release(self, connection: Any) -> None:
-        checkout, connection.checkout = getattr(connection, "checkout", None), None
-        if checkout is None:
-            return
-        unfit = connection.owed != 0 or connection.dropped
-        useless = connection.changed = False
-        if connection.residue:
-            if checkout.is_lease and not connection.residue & STREAMING:
-                checkout.spoil()
-            else:
-                useless = not (unfit or checkout.pinned) and connection.last_change in _NEED_A_LEASE
-                unfit = True
-        checkout.finish(unfit)
-        if useless:
-            raise redis.RedisError(
-                f"{connection.last_change} would not apply to the next command, which borrows another connection. "
-                "Use pool.lease(), client.pipeline(), or an option of the pool, such as db or password."
-            )
+    def set_retry(self, retry: Retry) -> None:
+        self.connection_kwargs["retry"] = retry
 
     def disconnect(self, inuse_connections: bool = True) -> None:
-        """Others may share the pool, so connections in use are closed only as they come back."""
-        self._pool.clear()
+        """Of the connections in use, only those that were borrowed through this object are cut."""
+        super().disconnect()
+        if inuse_connections:
+            self.lender.hang_up(self)
 
     def close(self) -> None:
-        self.disconnect()
+        """Others may be using a persistent pool, so only this object's own borrowers are cut off."""
+        if self.persistent:
+            self.lender.hang_up(self)
+        else:
+            self.pool.close()
 
-    def reset(self) -> None:
-        """greenpool sees to forks by itself."""
 
-    def set_retry(self, retry: Any) -> None:
-        self.connection_kwargs["retry"] = retry
-        self._pool.clear()
-
-    def get_connection_count(self) -> list[tuple[int, dict[str, str]]]:
-        stats, name = self._pool.stats(), {"db.client.connection.pool.name": self._pool.name}
-        counts = {"idle": stats.idle, "used": stats.in_use}
-        return [(count, name | {"db.client.connection.state": state}) for state, count in counts.items()]
-
-    def __del__(self) -> None:
-        """There is nothing to account for: a pool cleans up after itself."""
-
-    def __repr__(self) -> str:
-        return f"<ConnectionPool of {self._pool.name}>"
+_OUR_POOLS = (ConnectionPool, LendingPool)  # a subclass may have overridden `get_connection`
 
 
 class Redis(redis.Redis):
-    """A `redis.Redis` whose connections greenpool counts."""
+    """Takes the arguments of `redis.Redis`, and those that `ConnectionPool` adds."""
 
-    _greenpool_pool: SharedPool[Any] | None = None
+    owns_pool = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if args or not kwargs.get("connection_pool"):
+            kwargs = options.of_client(args, kwargs)
+        if not kwargs.get("connection_pool"):
+            kwargs.pop("connection_pool", None)
+            own = {
+                name: kwargs.pop(name) for name in ("single_connection_client", "event_dispatcher") if name in kwargs
+            }
+            pool = ConnectionPool(**options.for_pool(kwargs))  # type: ignore[arg-type]
+            kwargs = own | {"connection_pool": pool, "credential_provider": kwargs.get("credential_provider")}
+            self.owns_pool = True
+        super().__init__(**kwargs)
+
+    @classmethod
+    def from_url(cls, url: str, **kwargs: Any) -> Self:
+        single = kwargs.pop("single_connection_client", False)
+        client = cls(connection_pool=ConnectionPool.from_url(url, **kwargs), single_connection_client=single)
+        client.owns_pool = True
+        return client
+
+    def _execute_command(self, *args: object, **options: object) -> Any:
+        """redis-py's own, less what a quick command has no use for. Tracers wrap the method that calls this one."""
+        pool, name = self.connection_pool, args[0]
+        if self.connection is not None or name not in QUICK or type(pool) not in _OUR_POOLS or keeps_metrics():
+            return super()._execute_command(*args, **options)
+        exchange = pool.exchange()
+
+        def attempt() -> object:
+            exchange.send_quick(args, options)
+            return self.parse_response(exchange, name, **options)
+
+        try:
+            return exchange.retry.call_with_retry(attempt, exchange.disconnect)
+        finally:
+            exchange.finish()
+
+    @property
+    def _greenpool_pool(self) -> SharedPool[redis.Redis]:
+        if not isinstance(self.connection_pool, LendingPool):
+            raise TypeError("this client was given one of redis-py's own pools")
+        return self.connection_pool.pool
 
     def close(self) -> None:
-        """Close a client made with `persistent=False`. Others may be using a persistent one, so it stays open."""
+        """Others may be using a persistent pool, so it stays open. One made with `persistent=False` closes."""
         super().close()
-        if self._greenpool_pool is not None:
-            self._greenpool_pool.__exit__()
+        pool = getattr(self, "connection_pool", None)
+        if self.owns_pool and isinstance(pool, ConnectionPool):
+            pool.close()
+        elif self.owns_pool and isinstance(pool, LendingPool):
+            pool.pool.__exit__()
 
     def __del__(self) -> None:
         with contextlib.suppress(Exception):

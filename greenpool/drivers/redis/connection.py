@@ -3,176 +3,244 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
-from os import getpid
-from typing import TYPE_CHECKING, Any
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
 
-from redis import DataError, ResponseError
+import redis
+from redis.backoff import NoBackoff
+from redis.connection import AbstractConnection
+from redis.retry import Retry
 
 from greenpool.drivers.hanging_up import wake_reader
+from greenpool.drivers.redis.commands import ALTERED, EFFECTS, QUICK, STREAMING, Command, blocks_for, name_of
 from greenpool.drivers.redis.errors import RedisPoolClosed
 from greenpool.multiplex import SocketCheckout
-from greenpool.runtime import INHERITED, pristine
+from greenpool.runtime import INHERITED, monotonic, pristine
+from greenpool.settings import UNLIMITED
 
-_select = pristine("select")
-
-# What stays behind on a connection.
-WATCHING, QUEUEING, ALTERED, STREAMING = 1, 2, 4, 8
-
-_ALTERING = "AUTH HELLO RESET SELECT QUIT READONLY READWRITE ASKING"
-_ALTERING_CLIENT = "CACHING CAPA NO-EVICT NO-TOUCH REPLY SETINFO SETNAME TRACKING"
-_STREAMING = "SUBSCRIBE PSUBSCRIBE SSUBSCRIBE MONITOR SYNC PSYNC"
-# What each command adds to that, and what it removes.
-_EFFECTS = {
-    "WATCH": (WATCHING, 0),
-    "UNWATCH": (0, WATCHING),
-    "MULTI": (QUEUEING, 0),
-    "EXEC": (0, WATCHING | QUEUEING),
-    "DISCARD": (0, WATCHING | QUEUEING),
-    "SCRIPT DEBUG": (ALTERED, 0),
-    **dict.fromkeys(_ALTERING.split(), (ALTERED, 0)),
-    **dict.fromkeys((f"CLIENT {word}" for word in _ALTERING_CLIENT.split()), (ALTERED, 0)),
-    **dict.fromkeys(_STREAMING.split(), (STREAMING, 0)),
-}
-_FAMILIES = ("CLIENT", "SCRIPT")  # their second word is part of the name
-
-# Names, as callers spell them, that have turned out to leave nothing behind.
-_harmless: set[object] = set()
-_MOST_SPELLINGS = 4096
+_select = pristine("select")  # the patched one would yield
+_ONE_ATTEMPT = Retry(NoBackoff(), 0)
+_AGES = 1e8  # a socket takes no endless timeout
 
 
-def _words(part: object) -> list[str]:
-    text = bytes(part).decode("latin-1") if isinstance(part, bytes | memoryview) else str(part)
-    return text.upper().split()
+class Held(redis.ResponseError):
+    """Stands for an error reply, such as LOADING, at which redis-py would drop the replies behind it."""
 
 
-def _name_of(args: Any) -> str:
-    words = _words(args[0]) or [""]
-    needs_argument = len(words) == 1 and words[0] in _FAMILIES
-    if needs_argument and args[1:]:
-        words += _words(args[1])
-    name = " ".join(words[: 2 if words[0] in _FAMILIES else 1])
-    if name not in _EFFECTS and not needs_argument and len(words) <= 2 and len(_harmless) < _MOST_SPELLINGS:
-        _harmless.add(args[0])
-    return name
+class _ErrorParser:
+    def __init__(self, parse: Callable[[str], Exception]) -> None:
+        self._parse = parse
+        self.held: list[Exception] | None = None  # a list while the connection is shared
+
+    def __call__(self, text: str) -> Exception:
+        error = self._parse(text)
+        if self.held is None or not isinstance(error, redis.ConnectionError):
+            return error
+        self.held.append(error)
+        return Held()
 
 
-class Tracked:
+class Tracked(AbstractConnection):
     """Mixed into a connection class. It counts commands against replies, and notes those that change the session."""
 
+    front: AbstractConnection  # what callers speak to: redis-py's client-side cache, if there is one
+    on_demotion: Callable[[], object]
     checkout: SocketCheckout | None = None
+    permit: SocketCheckout | None = None  # its right to wait or subscribe
+    lender: object = None  # the `ConnectionPool` through which it was borrowed
     owed = 0  # replies
     residue = 0
-    last_change = ""  # the command that was sent last, if it has an effect on the residue
-    changed = False  # this borrower has sent such a command
-    dropped = False  # it has lost its first socket, and with it the count of replies
+    changed = False  # this borrower has sent a command that has an effect on the residue
+    dropped = False  # it has lost its socket, and with it the count of replies
+    stale = False  # it works, but a new one would lead to another server or log in differently
     retired = False
-    _handshake_timeout: float | None = None
-    _forks: int | None = None
+    is_patient = False  # `socket_timeout` is a default, and so does not count the time that a command was told to wait
+    has_fallen_back = False  # to RESP2, for a server that knows no HELLO
+    opened_at = 0.0
+    _blocks_for = 0.0
+    _handshake_timeout = UNLIMITED
+    _errors: _ErrorParser
 
-    if TYPE_CHECKING:
-        socket_timeout: float | None
-        _sock: Any
+    def set_parser(self, parser_class: Any) -> None:
+        super().set_parser(parser_class)
+        self._errors = self._parser.parse_error = _ErrorParser(self._parser.parse_error)
 
-    def open(self, timeout: float | None) -> None:
-        """Connect. A thread cannot be interrupted, so each step of the handshake has `timeout` too."""
-        self._pid, self._handshake_timeout = getpid(), timeout
+    def open(self, timeout: float = UNLIMITED) -> None:
+        """Make one attempt to connect. A thread cannot be interrupted, so each step has `timeout` too."""
+        retry, self.retry, self._handshake_timeout = self.retry, _ONE_ATTEMPT, timeout
         try:
-            self.connect()  # type: ignore[attr-defined]
+            self.front.connect()
         except BaseException:
             self.disconnect()
             raise
+        finally:
+            self.retry, self._handshake_timeout = retry, UNLIMITED
         self._sock.settimeout(self.socket_timeout)
-        self._handshake_timeout = None
-        self.owed, self.residue, self.last_change = 0, 0, ""
-        self.changed = self.dropped = False
-        # Not the patched one, which would yield.
-        self.poller = _select.poll()
-        self.poller.register(self._sock.fileno(), _select.POLLIN)
+        self._poller = _select.poll()
+        self._poller.register(self._sock.fileno(), _select.POLLIN)
+        self.has_fallen_back, self.opened_at = getattr(self, "_resp2_fallback", False), monotonic()
+        self.owed = self.residue = 0
+        self._blocks_for = 0
+        self.changed = self.dropped = self.stale = False
 
-    def retire(self) -> None:
-        self.retired = True
+    def _connect(self) -> Any:
+        # redis-py reconnects in place, which would repeat a parent's write or open a socket that nobody counts.
+        if self.pid != os.getpid():
+            raise RedisPoolClosed(INHERITED)
+        if self.retired:
+            raise RedisPoolClosed("this connection was closed with its pool")
+        limit = self._handshake_timeout
+        if limit == UNLIMITED:
+            return super()._connect()  # type: ignore[safe-super]
+        usual = self.socket_timeout, self.socket_connect_timeout
+        try:
+            self.socket_timeout, self.socket_connect_timeout = (min(each or limit, limit) for each in usual)
+            return super()._connect()  # type: ignore[safe-super]
+        finally:
+            self.socket_timeout, self.socket_connect_timeout = usual
+
+    def disconnect(self, *args: object, **kwargs: object) -> None:
+        self.dropped = True
+        super().disconnect(*args, **kwargs)
+
+    def hang_up(self) -> None:
+        """Disconnect, under a borrower who may be waiting for a reply."""
         try:
             if self.checkout is not None and self._sock is not None:
                 wake_reader(self._sock.fileno())
         finally:
+            self.front.disconnect()
+
+    def is_open(self) -> bool:
+        """Whether an idle connection can be used, as far as can be told without asking the server."""
+        if self.dropped or (self.stale and not self.residue):
+            return False
+        if self.residue or not self._poller.poll(0):
+            return True
+        try:
+            while self.can_read():  # it raises if the server has closed the connection
+                if str(self.protocol) != "3":
+                    return False
+                super().read_response(push_request=True)
+        except redis.RedisError:
+            return False
+        return not (self.dropped or self.wants_reconnect())
+
+    def wants_reconnect(self) -> bool:
+        """redis-py 7 and later mark a connection whose server is moving."""
+        return getattr(self, "_should_reconnect", False)
+
+    def answers(self, timeout: float) -> bool:
+        """Ask the server. An error reply is a sign of life too."""
+        if not self.is_open():
+            return False
+        self._sock.settimeout(min(self.socket_timeout or timeout, timeout))
+        try:
+            self.send_command("PING", check_health=False)
+            self.read_response()
+        except redis.ResponseError:
+            pass
+        self._sock.settimeout(self.socket_timeout)
+        return True
+
+    def make_ready(self) -> None:
+        """Do now what redis-py would do in the middle of sending, where it would spoil the count."""
+        if self.health_check_interval and not self.dropped:
+            self.check_health()
+        if self.dropped:
             self.disconnect()
+            self.open()
 
-    def _connect(self) -> Any:
-        # redis-py reconnects in place, which would repeat a parent's write or open a socket that nobody counts.
-        if self._pid != getpid():
-            raise RedisPoolClosed(INHERITED)
-        if self.retired:
-            raise RedisPoolClosed(
-                "this connection was closed with its pool, or with the scope or greenlet that took it"
-            )
-        usual = self.socket_timeout
-        try:
-            self.socket_timeout = usual or self._handshake_timeout
-            return super()._connect()  # type: ignore[misc]
-        finally:
-            self.socket_timeout = usual
-
-    def disconnect(self, *args: Any, **kwargs: Any) -> None:
-        self.dropped = True
-        super().disconnect(*args, **kwargs)  # type: ignore[misc]
-
-    def send_command(self, *args: Any, **kwargs: Any) -> None:
+    def send_command(self, *args: object, **kwargs: object) -> None:
         self.owed += 1
-        self.last_change = "" if args[0] in _harmless else self._note(args)
+        if args[0] not in QUICK:
+            self._note(args)
         try:
-            super().send_command(*args, **kwargs)  # type: ignore[misc]
-        except DataError:
+            super().send_command(*args, **kwargs)
+        except redis.DataError:
             self.owed -= 1  # an argument could not be encoded, so nothing was sent
             self._doubt()
             raise
 
-    def pack_command(self, *args: Any) -> Any:
-        packed = super().pack_command(*args)  # type: ignore[misc]
+    def pack_command(self, *args: object) -> Any:
+        packed = super().pack_command(*args)
         self._expect([args])
         return packed
 
-    def pack_commands(self, commands: Iterable[Any]) -> Any:
+    def pack_commands(self, commands: Iterable[Command]) -> Any:
         commands = list(commands)
-        packed = super().pack_commands(commands)  # type: ignore[misc]
+        packed = super().pack_commands(commands)
         self._expect(commands)
         return packed
 
     def read_response(self, *args: Any, **kwargs: Any) -> Any:
+        if self._blocks_for and self.socket_timeout and not isinstance(kwargs.get("timeout"), int | float):
+            kwargs["timeout"] = min(self.socket_timeout + self._blocks_for, _AGES)
         try:
-            reply = super().read_response(*args, **kwargs)  # type: ignore[misc]
-        except ResponseError:
+            reply = super().read_response(*args, **kwargs)
+        except redis.ResponseError as error:
             self.owed -= 1
             self._doubt()
+            if isinstance(error, redis.ReadOnlyError):
+                self.on_demotion()
             raise
-        self.owed -= 1
+        if not kwargs.get("push_request"):
+            self.owed -= 1
+            if self._blocks_for and not self.owed and not self.residue & STREAMING:
+                self._blocks_for = 0
         return reply
 
-    def _expect(self, commands: list[Any]) -> None:
-        self.owed += len(commands)
-        self.last_change = ""
-        for args in commands:
-            if args[0] not in _harmless:
-                self._note(args)
+    def send_shared(self, commands: bytes, count: int) -> None:
+        """Send several callers' commands. `read_shared` must follow `count` times, and then `end_sharing`."""
+        self.owed += count
+        self._errors.held = []
+        self.send_packed_command([commands], False)
 
-    def _note(self, args: Any) -> str:
-        name = _name_of(args)
-        if name not in _EFFECTS:
-            return ""
-        added, removed = _EFFECTS[name]
-        self.residue = self.residue & ~removed | added
-        self.changed = True
-        if added == STREAMING and self.checkout is not None and not self.checkout.pinned:
-            self.checkout.pin()  # a subscription is often read by another greenlet than the one that made it
-        return name
+    def read_shared(self) -> object:
+        """The next reply, not decoded, or the error that it is. What this raises is fatal to those behind it."""
+        held = self._errors.held
+        try:
+            # Not the Sentinel class's, which drops the connection at one caller's READONLY.
+            reply = AbstractConnection.read_response(self, True)
+        except redis.ResponseError as error:
+            reply = error.with_traceback(None)
+            if isinstance(error, redis.ReadOnlyError):
+                self.on_demotion()
+                if isinstance(self, redis.SentinelManagedConnection) and self.connection_pool.is_master:
+                    reply = redis.ConnectionError("The previous master is now a slave")
+        self.owed -= 1
+        if held:
+            reply, self.stale = held[0], True
+            held.clear()
+        return reply
+
+    def end_sharing(self) -> None:
+        self._errors.held = None
+
+    def _expect(self, commands: list[Command]) -> None:
+        self.owed += len(commands)
+        for command in commands:
+            if command[0] not in QUICK:
+                self._note(command)
+
+    def _note(self, command: Command) -> None:
+        name = name_of(command)
+        added, removed = EFFECTS.get(name, (0, 0))
+        if added or removed:
+            self.residue = self.residue & ~removed | added
+            self.changed = True
+        if self.is_patient:
+            self._blocks_for += UNLIMITED if added == STREAMING else blocks_for(name, command)
 
     def _doubt(self) -> None:
         """A command failed. If it was the one to end a WATCH or a MULTI, they are still on."""
-        self.last_change = ""
+        if not self.owed and not self.residue & STREAMING:
+            self._blocks_for = 0
         if self.changed:
             self.residue |= ALTERED
 
 
 @functools.cache
-def tracked(kind: type) -> type[Tracked]:
+def tracked(kind: type[AbstractConnection]) -> type[Tracked]:
     return type(kind.__name__, (Tracked, kind), {"__module__": __name__})

@@ -1,0 +1,190 @@
+"""Quick commands that greenlets issue in one turn of the hub go out in one write, on one connection."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import redis
+from redis.connection import Encoder
+
+from greenpool.drivers.gathering import ALONE, PENDING, Call, Gathering, pass_turn
+from greenpool.drivers.redis.commands import QUICK, Command, text_of
+from greenpool.drivers.redis.connection import Tracked
+from greenpool.drivers.redis.errors import RedisPoolClosed
+from greenpool.runtime import INHERITED, GreenletState, HubContext, copy_exception, log
+
+# Two callers are faster apart: the client works on one's command while the server works on the other's.
+FEWEST_CALLERS = 3
+LARGEST_REQUEST = 32 * 1024
+_MOST_BYTES = 256 * 1024
+_LEAST_BYTES = _MOST_BYTES // 512
+
+
+_NAMES = {
+    name: b"$%d\r\n%b\r\n" % (len(text), text.encode())
+    for name in {*QUICK, "MULTI", "EXEC"}
+    for text in [text_of(name)]
+}
+
+
+def pack(command: Command, encoder: Encoder) -> bytes | None:
+    """A quick command as redis-py would write it, with fewer calls. None if it is too large to go with others."""
+    pieces, room = [b"*%d\r\n" % len(command), _NAMES[command[0]]], LARGEST_REQUEST
+    for word in command[1:]:
+        if type(word) is bytes:
+            data = word
+        elif type(word) is str:
+            if len(word) > room:
+                return None
+            data = word.encode(encoder.encoding, encoder.encoding_errors)
+        else:
+            data = bytes(encoder.encode(word))
+        size = len(data)
+        room -= size + 8
+        if room < 0:
+            return None
+        pieces.append(b"$%d\r\n%b\r\n" % (size, data))
+    return b"".join(pieces)
+
+
+def pack_all(commands: Sequence[Command], encoder: Encoder) -> bytes | None:
+    whole = bytearray()
+    for command in commands:
+        packed = pack(command, encoder)
+        if packed is None or len(whole) + len(packed) > LARGEST_REQUEST:
+            return None
+        whole += packed
+    return bytes(whole)
+
+
+class Lends(Protocol):
+    def acquire(self, waits: bool) -> Tracked: ...
+
+    def release(self, connection: Tracked) -> None: ...
+
+    def may_meet_cap(self) -> bool: ...
+
+
+class Request(Call):
+    """One command, or a whole pipeline. Its outcome is `ALONE`, None, or the error that cut its replies short."""
+
+    lender: Lends
+    caller: GreenletState
+    packed: bytes
+    count: int
+    replies: list[object]  # not decoded
+    carrier: Tracked  # set with the outcome None
+
+
+class Traffic:
+    """The quick commands of one key in one hub. Only that hub's thread touches it."""
+
+    def __init__(self, hub: HubContext) -> None:
+        self.hub = hub
+        self.callers = 0  # gathered or not
+        self.deliveries = 0  # how often a sender has woken its callers
+        self.weight = _LEAST_BYTES  # what a call counts for: large replies are read faster a few at a time
+        self.open: Batch | None = None
+
+    def carry(self, request: Request) -> object:
+        """Send it with the others of this turn, and return its outcome."""
+        runtime, batch = self.hub.runtime, self.open
+        if batch is None or batch.room <= 0:
+            batch = self.open = Batch(self)
+        size = len(request.packed)
+        batch.room -= size if size > self.weight else self.weight
+        request.outcome, request.waiter = PENDING, runtime.waiter()
+        try:
+            batch.calls[request] = None
+            if not batch.has_sender:
+                self._gather(batch, request)
+            while request.outcome is PENDING:
+                runtime.park(request.waiter, None, False)
+                if request.outcome is PENDING:
+                    request.waiter = runtime.waiter()
+        except BaseException:
+            batch.withdraw(request)
+            raise
+        if self.hub.forked:
+            raise RedisPoolClosed(INHERITED)
+        return request.outcome
+
+    def _gather(self, batch: Batch, request: Request) -> None:
+        if len(batch.calls) > 1:
+            batch.start_sender()
+            return
+        pass_turn(self.hub)
+        if not batch.has_sender:
+            batch.let_answered_callers_run()
+        if not batch.has_sender:
+            request.outcome = ALONE
+            batch.withdraw(request)
+
+
+class Batch(Gathering[Request]):
+    def __init__(self, traffic: Traffic) -> None:
+        super().__init__(traffic.hub)
+        self.room = _MOST_BYTES
+        self._traffic = traffic
+        self._deliveries = traffic.deliveries
+        self._sent = False
+
+    def let_answered_callers_run(self) -> None:
+        """Those whose replies came in this turn are ready too, but behind us. Otherwise crowds would only split."""
+        if self._deliveries != self._traffic.deliveries:
+            self._deliveries = self._traffic.deliveries
+            pass_turn(self.hub)
+
+    def seal(self) -> None:
+        if self._traffic.open is self:
+            self._traffic.open = None
+
+    def last_word(self) -> object:
+        return redis.ConnectionError("the reply was lost, and the command may have run") if self._sent else ALONE
+
+    def serve(self) -> None:
+        self.let_answered_callers_run()
+        self.seal()  # so that all of its calls have waited for a connection equally long
+        if not self.calls:
+            return
+        lender = next(iter(self.calls)).lender
+        try:
+            if lender.may_meet_cap():
+                # The cap keeps a holder of other connections from deadlock only if that holder asks for itself.
+                for request in [each for each in self.calls if each.caller.checkouts]:
+                    self.answer(request, ALONE)
+                if not self.calls:
+                    return
+            connection = lender.acquire(False)
+            try:
+                connection.make_ready()
+                self._exchange(connection)
+            finally:
+                connection.end_sharing()
+                lender.release(connection)
+        except Exception as error:
+            if self._sent and not isinstance(error, redis.RedisError):  # a signal handler's, and meant for one at most
+                log.warning("pipelined Redis commands were cut short by %s", type(error).__name__)
+                return
+            for request in list(self.calls):
+                self.answer(request, copy_exception(error))
+        self._traffic.deliveries += 1
+
+    def _exchange(self, connection: Tracked) -> None:
+        requests = list(self.calls)  # nothing yields from here to the write, so a withdrawn call is never sent
+        if not requests:
+            return
+        self._sent = True
+        connection.send_shared(b"".join([each.packed for each in requests]), sum([each.count for each in requests]))
+        read, answer, size = connection.read_shared, self.answer, 0
+        for request in requests:
+            request.carrier = connection
+            if request.count == 1:
+                request.replies.append(reply := read())
+                if type(reply) is bytes:
+                    size += len(reply)
+            else:
+                request.replies.extend(read() for _ in range(request.count))
+            answer(request, None)
+        self._traffic.weight = min(max(size // len(requests), _LEAST_BYTES), _MOST_BYTES // 3 + 1)

@@ -1,0 +1,63 @@
+"""redis-py's clients and ours, made alike, and a server that says what a test tells it to."""
+
+import contextlib
+import socket
+import threading
+
+import redis
+
+from greenpool.drivers.redis import ConnectionPool, Redis
+
+
+def over_our_pool(url, single_connection_client=False, **options):
+    pool = ConnectionPool.from_url(url, **options)
+    return redis.Redis(connection_pool=pool, single_connection_client=single_connection_client)
+
+
+MAKERS = {"redis-py": redis.Redis.from_url, "ours": Redis.from_url, "redis-py over our pool": over_our_pool}
+
+
+def outcome_of(function, *args, **kwargs):
+    """Its value, or its error in a form that can be compared."""
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        return type(error), str(error)
+
+
+def twins(scenario):
+    """Run `scenario(from_url)` on each kind of client. Returns the outcome that they must share."""
+    outcomes = {kind: scenario(from_url) for kind, from_url in MAKERS.items()}
+    assert outcomes == dict.fromkeys(MAKERS, outcomes["redis-py"])
+    return outcomes["redis-py"]
+
+
+class ScriptedServer:
+    """`answer(words)` gives the bytes of a reply, or None for the usual one."""
+
+    def __init__(self, host, answer, port=0):
+        self._listener = socket.create_server((host, port))
+        self.address, self._answer, self._closing = self._listener.getsockname(), answer, False
+        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+        self._acceptor.start()
+
+    def _accept(self):
+        while (peer := self._listener.accept()[0]) and not self._closing:
+            threading.Thread(target=self._serve, args=(peer,), daemon=True).start()
+        peer.close()
+
+    def _serve(self, peer):
+        with contextlib.suppress(OSError), peer, peer.makefile("rb") as lines:
+            while header := lines.readline():
+                words = [lines.read(int(lines.readline()[1:]) + 2)[:-2].decode() for _ in range(int(header[1:]))]
+                usual = b"%1\r\n+proto\r\n:3\r\n" if words[0] == "HELLO" else b"+OK\r\n"
+                peer.sendall(self._answer(words) or usual)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._closing = True
+        socket.create_connection(self.address).close()
+        self._acceptor.join()
+        self._listener.close()
