@@ -44,12 +44,6 @@ class Hold(Checkout):
     scopes: list[OpenScope | None] | None  # those that `current()` has it for, if any; None in it is the greenlet
     opener: int | None  # the id of the block that has begun a transaction; only transactional pools set it
 
-    def depth(self) -> float | None:
-        """How far from the caller the block in charge is, or None if the caller runs outside it."""
-        for block in list(self.blocks.values()):
-            return sites.depth(block.site)
-        return math.inf if self.scopes else None
-
     def keep_for(self, state: GreenletState) -> None:
         """`current()` returns it, so it must last as long as the caller's scope."""
         if self.scopes is None:
@@ -110,9 +104,14 @@ class Hold(Checkout):
 def find_hold(state: GreenletState, queue: ConnectionQueue) -> Hold | None:
     """That of the innermost block which the caller runs inside, or else the one that `current()` has."""
     found, nearest = None, math.inf
-    for hold in list(state.checkouts):
-        if isinstance(hold, Hold) and hold.queue is queue and hold.slot is not None:
-            depth = hold.depth()
-            if depth is not None and depth <= nearest:
-                found, nearest = hold, depth
+    for hold in [*state.checkouts]:
+        if type(hold) is Hold and hold.queue is queue and hold.slot is not None:
+            if hold.blocks:
+                # The outermost block is in charge of the connection, so it is the one that must be running.
+                for block in [*hold.blocks.values()][:1]:
+                    depth = sites.depth(block.site)
+                    if depth is not None and depth <= nearest:
+                        found, nearest = hold, depth
+            elif hold.scopes and nearest == math.inf:
+                found = hold
     return found

@@ -88,8 +88,9 @@ def has_moved(hold: Hold) -> bool:
 
 def current(core: PoolCore, kind: type[Lease[object]], timeout: float | None = None) -> Any:
     """The calling greenlet's client."""
-    check_fork()
-    state = current_state()
+    if getpid() != process.pid:
+        check_fork()
+    state: GreenletState = getattr(getcurrent(), "_greenpool_state", None) or current_state()
     local = core.by_hub.get(state.hub)
     hold = find_hold(state, local.queue) if local is not None and state.checkouts else None
     if hold is not None and (slot := hold.slot) is not None and (hold.blocks or kind.is_usable(hold)):

@@ -61,11 +61,13 @@ def can_suspend(site: Site | None) -> bool:
 
 def depth(site: Site | None) -> int | None:
     """How many frames lie between the caller and the block that it runs inside, or None if it does not."""
-    frames = site.frames if isinstance(site, Indirect) else {site: None}
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = sys._getframe(1)
     count = 0
-    while frame is not None:
-        if frame in frames and (frames[frame] is None or frames[frame] != frame.f_lineno):
-            return count
-        frame, count = frame.f_back, count + 1
-    return None
+    if isinstance(site, Indirect):
+        frames = site.frames
+        while frame is not None and (frame not in frames or frames[frame] == (frame.f_lineno or 0)):
+            frame, count = frame.f_back, count + 1
+    else:
+        while frame is not None and frame is not site:
+            frame, count = frame.f_back, count + 1
+    return None if frame is None else count

@@ -41,7 +41,7 @@ def assert_whole(pool, factory, size):
 
 @green
 @pytest.mark.parametrize("kill_first", [True, False])
-def test_case_4_a_waiter_killed_as_it_is_granted_passes_the_connection_on(factory, kill_first):
+def test_a_waiter_killed_as_it_is_granted_passes_the_connection_on(factory, kill_first):
     pool = Pool(factory, max_size=1)
     connection = pool.current()
     doomed, following = queue_up(pool), queue_up(pool)
@@ -60,7 +60,7 @@ def test_case_4_a_waiter_killed_as_it_is_granted_passes_the_connection_on(factor
 
 
 @green
-def test_case_17_a_timeout_during_release_and_another_during_the_clean_up(factory):
+def test_a_timeout_during_release_and_another_during_the_clean_up(factory):
     resetting = threading.Event()
     pools = [
         Pool(factory, max_size=1, reset=lambda _: (resetting.set(), pause(stall.pop() if stall else 0))) for _ in "ab"
@@ -98,7 +98,7 @@ def test_an_ordinary_exception_thrown_into_a_reset_reaches_the_caller(factory):
 
 
 @green
-def test_case_18_a_swallowed_timeout_still_discards(factory):
+def test_a_swallowed_timeout_still_discards(factory):
     pool = Pool(factory, max_size=1)
     with pool.lease() as mid_reply, Timeout(0.001, False):
         pause(30)

@@ -60,7 +60,7 @@ def test_names_are_equal_in_every_process_but_keys_cannot_be_guessed():
     assert "hunter2" not in name + key
 
 
-def test_case_10_passwords_tell_pools_apart_and_show_nowhere():
+def test_passwords_tell_pools_apart_and_show_nowhere():
     pools = [get_pool(Client, password=password) for password in ("hunter2", "hunter3")]
     pools.append(Pool(functools.partial(Client, password="hunter4")))
     assert pools[0] is not pools[1]

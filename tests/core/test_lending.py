@@ -46,7 +46,7 @@ def test_a_lease_object_is_for_one_block(factory):
         pass
 
 
-def test_case_1_a_cold_pool_never_passes_its_limit():
+def test_a_cold_pool_never_passes_its_limit():
     factory = Factory(gated=True)
     pool = Pool(factory, max_size=4, max_connecting=100)
     tasks = [Task(lease_once, pool) for _ in range(200)]
@@ -66,7 +66,7 @@ def test_max_connecting_bounds_connects_in_progress():
     assert all(task.result() for task in tasks)
 
 
-def test_case_2_a_failed_connect_fails_only_its_caller():
+def test_a_failed_connect_fails_only_its_caller():
     factory = Factory(gated=True)
     factory.failures.append(refusal := ConnectionRefusedError("no"))
     pool = Pool(factory, max_size=1)
@@ -76,7 +76,7 @@ def test_case_2_a_failed_connect_fails_only_its_caller():
     assert second.result() is factory.made[0]
 
 
-def test_case_3_an_impatient_caller_does_not_cancel_the_connect():
+def test_an_impatient_caller_does_not_cancel_the_connect():
     factory = Factory(gated=True)
     pool = Pool(factory, max_size=1, acquire_timeout=0.05)
     for _ in range(3):
@@ -98,7 +98,7 @@ def test_a_late_caller_is_spared_the_failure_of_an_earlier_connect():
     assert late.result().number == 1
 
 
-def test_case_5_a_timeout_fails_only_its_waiter(factory):
+def test_a_timeout_fails_only_its_waiter(factory):
     pool = Pool(factory, max_size=1)
     holder, patient = Holding(pool), queue_up(pool)
     with pytest.raises(PoolTimeout, match=r"1 open, 1 in use, 0 connecting, 1 waiting, max_size 1"):
@@ -151,7 +151,7 @@ def test_grants_follow_arrival(factory):
     assert all(task.join().error is None for task in tasks)
 
 
-def test_case_6_loops_with_no_pause_starve_nobody(factory):
+def test_loops_with_no_pause_starve_nobody(factory):
     pool, served = Pool(factory, max_size=10, min_size=10), []
     pool.wait_ready()
     holders = [Holding(pool) for _ in range(10)]

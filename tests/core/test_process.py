@@ -123,7 +123,7 @@ def test_configure_names_a_bad_value(options, named):
         greenpool.configure(**options)
 
 
-def test_case_20_a_fork_while_the_pool_is_full_has_waiters_and_is_connecting():
+def test_a_fork_while_the_pool_is_full_has_waiters_and_is_connecting():
     run_program(
         """
         import os, greenpool

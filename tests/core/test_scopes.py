@@ -128,7 +128,7 @@ def plain_greenlet(function):
 
 
 @pytest.mark.parametrize("start", [spawn_linked, pytest.param(spawn_raw, marks=green), plain_greenlet])
-def test_case_8_a_holders_death_returns_its_slot(factory, start):
+def test_a_holders_death_returns_its_slot(factory, start):
     pool = Pool(factory, max_size=1, min_size=1)
     pool.wait_ready()
     taken = []
@@ -160,7 +160,7 @@ def test_a_suspended_greenlet_that_nobody_can_resume_returns_its_slot(factory):
     until_stats(pool, in_use=0)
 
 
-def test_case_9_children_inherit_nothing(factory):
+def test_children_inherit_nothing(factory):
     pool = Pool(factory, max_size=3)
     with scope():
         parents = pool.current()
