@@ -1,7 +1,16 @@
 """What drivers and adapters may use of the hub that they run in, whichever runtime that is."""
 
 from greenpool._api.factories import label_of
-from greenpool._runtime.forks import INHERITED, after_fork, check_fork, find_sockets, sever, sever_worker, shut_down
+from greenpool._runtime.forks import (
+    INHERITED,
+    after_fork,
+    check_fork,
+    find_sockets,
+    process_id,
+    sever,
+    sever_worker,
+    shut_down,
+)
 from greenpool._runtime.hub import TICK, HubContext, current_hub, hubs, log
 from greenpool._runtime.native import monotonic, pristine, thread
 from greenpool._runtime.plugins import import_submodule, patched_runtime
@@ -29,6 +38,7 @@ __all__ = [
     "patched_runtime",
     "poll",
     "pristine",
+    "process_id",
     "sever",
     "sever_worker",
     "shut_down",

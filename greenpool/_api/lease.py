@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from os import getpid
 from sys import _getframe
 from types import FrameType, TracebackType
 from typing import Any, Generic, TypeVar
@@ -12,7 +11,7 @@ from greenlet import getcurrent
 from greenpool._api.holds import Hold, find_hold
 from greenpool._core.local import PoolCore
 from greenpool._core.queue import Asleep
-from greenpool._runtime.forks import check_fork, process
+from greenpool._runtime.forks import UNFORKED, check_fork
 from greenpool._runtime.sites import Indirect, Site, can_suspend, locate
 from greenpool._runtime.state import GreenletState, current_state
 
@@ -33,7 +32,7 @@ class Lease(Generic[T_co]):
     def __enter__(self, caller: FrameType | None = None) -> T_co:
         if self.hold is not None:
             raise RuntimeError("this lease has been used; call pool.lease() for each block")
-        if getpid() != process.pid:
+        if not UNFORKED[0]:
             check_fork()
         client: T_co
         self.site = site = locate(caller or _getframe(1))
@@ -88,7 +87,7 @@ def has_moved(hold: Hold) -> bool:
 
 def current(core: PoolCore, kind: type[Lease[object]], timeout: float | None = None) -> Any:
     """The calling greenlet's client."""
-    if getpid() != process.pid:
+    if not UNFORKED[0]:
         check_fork()
     state: GreenletState = getattr(getcurrent(), "_greenpool_state", None) or current_state()
     local = core.by_hub.get(state.hub)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from os import getpid
 from typing import Generic, TypeVar
 
 from greenlet import getcurrent
@@ -12,7 +11,7 @@ from greenlet import getcurrent
 from greenpool._core.local import PoolCore
 from greenpool._core.queue import Asleep, ConnectionQueue
 from greenpool._core.slots import Checkout
-from greenpool._runtime.forks import check_fork, process
+from greenpool._runtime.forks import UNFORKED, check_fork
 from greenpool._runtime.native import LOCK
 from greenpool._runtime.state import GreenletState, OpenScope, current_state
 
@@ -47,7 +46,7 @@ class Loan(Generic[T_co]):
     client: T_co
 
     def __init__(self, core: PoolCore, timeout: float | None, on_abandon: Callable[[], object] | None) -> None:
-        if getpid() != process.pid:
+        if not UNFORKED[0]:
             check_fork()
         state: GreenletState = getattr(getcurrent(), "_greenpool_state", None) or current_state()
         if on_abandon is not None and state.scope is None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import weakref
 from collections.abc import Callable
-from os import getpid
 from sys import _getframe
 from types import FrameType
 from typing import Any, NoReturn, TypeVar, cast
@@ -19,7 +18,7 @@ from greenpool._api.registry import registry
 from greenpool._core.local import LocalPool, PoolCore
 from greenpool._core.queue import Asleep, ConnectionQueue
 from greenpool._core.slots import Checkout, ConnectionHooks
-from greenpool._runtime.forks import check_fork, process
+from greenpool._runtime.forks import UNFORKED, check_fork
 from greenpool._runtime.hub import HubContext
 from greenpool._runtime.native import LOCK, monotonic
 from greenpool._runtime.state import GreenletState, OpenScope, current_state
@@ -247,7 +246,7 @@ class SharedPool(Pool[T]):
 
     def local(self) -> SharedLocalPool:
         """The share of the caller's process and hub. It wakes a sleeping key, and raises for a closed one."""
-        if getpid() != process.pid:
+        if not UNFORKED[0]:
             check_fork()
         state: GreenletState = getattr(getcurrent(), "_greenpool_state", None) or current_state()
         return self._by_hub.get(state.hub) or cast(SharedLocalPool, self._core.local(state))
@@ -259,7 +258,7 @@ class SharedPool(Pool[T]):
 
     def borrow(self, timeout: float | None = None) -> SocketCheckout:
         """A socket of the one server, for one operation. Call its `finish` when that has ended."""
-        if getpid() != process.pid:
+        if not UNFORKED[0]:
             check_fork()
         state: GreenletState = getattr(getcurrent(), "_greenpool_state", None) or current_state()
         local = self._by_hub.get(state.hub) or self.local()

@@ -3,6 +3,7 @@
 import _socket
 import contextlib
 import inspect
+import mmap
 import os
 import stat
 import sys
@@ -18,6 +19,23 @@ from greenpool._runtime import native
 
 INHERITED = "this work began before a fork, so it belongs to the parent process"
 _SUBPROCESS_MODULES = ("subprocess", "gevent.subprocess")
+_MADV_WIPEONFORK = 18
+
+UNFORKED = mmap.mmap(-1, 1, flags=mmap.MAP_PRIVATE)
+"""`UNFORKED[0]` is true only if `check_fork` has nothing to do. Reading it takes a tenth of the time of `getpid`."""
+
+
+def _is_wiped_by_forks(page: mmap.mmap) -> bool:
+    """Linux can zero a page in every child. An emulator that takes any advice, even nonsense, does not."""
+
+    def takes(advice: int) -> bool:
+        try:
+            page.madvise(advice)
+        except OSError:
+            return False
+        return True
+
+    return sys.platform == "linux" and not takes(-1) and takes(_MADV_WIPEONFORK)
 
 
 class Process:
@@ -29,6 +47,7 @@ class Process:
         self._steps: list[Callable[[], object]] = [native.reset_lock]
         self._turns: dict[int, RLock] = {}  # by process, since the parent's may have been held at the fork
         self._stepping_in = 0
+        self._can_mark = UNFORKED[0] = _is_wiped_by_forks(UNFORKED)
 
     def after_fork(self, step: Callable[[], object]) -> None:
         """Have a forked child call `step` before it uses any pool, after those given earlier. It must not yield."""
@@ -36,8 +55,7 @@ class Process:
 
     def check_fork(self) -> None:
         """Start afresh if this is a forked child. uWSGI, for one, forks without running Python's hooks."""
-        pid = getpid()
-        if pid == self.pid:
+        if UNFORKED[0] or (pid := getpid()) == self.pid:
             return
         with self._turns.setdefault(pid, native.thread.RLock()):
             if pid not in (self.pid, self._stepping_in):
@@ -45,13 +63,19 @@ class Process:
                     self._stepping_in = pid
                     for step in self._steps:
                         step()
-                    self.pid = pid
+                    self.pid, UNFORKED[0] = pid, self._can_mark
                 finally:
                     self._stepping_in = 0
 
+    def process_id(self) -> int:
+        """`check_fork`, and then what `os.getpid` would return, in less time."""
+        if not UNFORKED[0]:
+            self.check_fork()
+        return self.pid
+
 
 process = Process()
-after_fork, check_fork = process.after_fork, process.check_fork
+after_fork, check_fork, process_id = process.after_fork, process.check_fork, process.process_id
 
 
 def _before_fork() -> None:

@@ -38,13 +38,16 @@ def checkpoints(code):
     bytecode = dis.Bytecode(code)
 
     def handler(instruction):
-        return next((each.target for each in bytecode.exception_entries if each.start <= instruction.offset < each.end), None)
+        return next(
+            (each.target for each in bytecode.exception_entries if each.start <= instruction.offset < each.end), None
+        )
 
     # A trace function runs before an instruction, so the one after a call must stand in for it.
     return {
         second.offset if first.opname != "JUMP_BACKWARD" else first.offset
         for first, second in itertools.pairwise(bytecode)
-        if first.opname in ("CALL", "CALL_KW", "CALL_FUNCTION_EX", "JUMP_BACKWARD") and handler(first) == handler(second)
+        if first.opname in ("CALL", "CALL_KW", "CALL_FUNCTION_EX", "JUMP_BACKWARD")
+        and handler(first) == handler(second)
     }
 
 

@@ -56,7 +56,9 @@ def test_the_demo_starts_a_server_of_its_own(environment):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_readmes_example_runs_from_an_empty_environment(source, environment, tmp_path):
     copy, python = tmp_path / "source", tmp_path / "venv" / "bin" / "python"
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "site", "__pycache__"))
+    shutil.copytree(
+        ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "site", "__pycache__")
+    )
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, copy)
         (requirement,) = tmp_path.glob("*.whl")
@@ -88,6 +90,8 @@ assert_type(pool.current(), smtplib.SMTP)
 assert_type(greenpool.get_pool(smtplib.SMTP, host="mail").client, smtplib.SMTP)
 assert_type(pool.stats().open, int)
 client: greenpool.MongoClient[dict[str, Any]] = greenpool.MongoClient("mongodb://db", suffix="reports")
+assert_type(greenpool.get_pool(client).client, greenpool.MongoClient[dict[str, Any]])
+greenpool.Pool(smtplib.SMTP, max_sise=1)  # type: ignore[call-arg]
 assert_type(client.shop.orders.find_one(), dict[str, Any] | None)
 assert_type(client["shop"].orders.find_one(), dict[str, Any] | None)
 assert_type(client.get_database("shop").orders.find_one(), dict[str, Any] | None)

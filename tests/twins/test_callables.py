@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import http.server
+import importlib
 import queue
 import select
 import socket
@@ -74,14 +75,18 @@ def wait_for_a_socket():
         assert select.select([near], [], [], 0.001) == ([], [], [])
 
 
-def wait_in_the_runtimes_queue():
+def wait_for_an_empty_queue(module=queue):
     with pytest.raises(queue.Empty):
-        __import__(f"{RUNTIME}.queue").queue.Queue().get(timeout=0.001)
+        module.Queue().get(timeout=0.001)
+
+
+def wait_in_the_runtimes_queue():
+    wait_for_an_empty_queue(importlib.import_module(f"{RUNTIME}.queue"))
 
 
 WAITS = [
     lambda: threading.Event().wait(0.001),
-    lambda: pytest.raises(queue.Empty, queue.Queue().get, timeout=0.001),
+    wait_for_an_empty_queue,
     wait_for_a_full_queue,
     wait_for_a_lock,
     wait_for_a_socket,
@@ -104,7 +109,7 @@ def with_a_silent_timeout(call):
 
 
 def with_timeout(call):
-    __import__(RUNTIME).with_timeout(0.01, call, timeout_value=None)
+    importlib.import_module(RUNTIME).with_timeout(0.01, call, timeout_value=None)
 
 
 @green
