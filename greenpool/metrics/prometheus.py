@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from typing import Any
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, Metric
 
@@ -37,29 +36,35 @@ def uninstall(registry: CollectorRegistry = REGISTRY) -> None:
         registry.unregister(collector)
 
 
+def _gauge(name: str, description: str, *labels: str) -> Gauge:
+    return Gauge(name, description, ("pool", *labels), "greenpool", registry=None, multiprocess_mode="livesum")
+
+
+def _counter(name: str, description: str, *labels: str) -> Counter:
+    return Counter(name, description, ("pool", *labels), "greenpool", registry=None)
+
+
+def _histogram(name: str, description: str) -> Histogram:
+    return Histogram(name, description, ("pool",), "greenpool", registry=None, buckets=BUCKETS)
+
+
 class _Collector:
     def __init__(self, series: Series) -> None:
         self._series = series
-        self._metrics: list[Any] = []
-        self._connections = self._gauge("connections", "Open connections.", "state")
-        self._waiting = self._gauge("waiting", "Callers that wait for a connection.")
-        self._max_size = self._gauge("max_size", "The sum of max_size over pools that are awake and have one.")
-        self._closed = self._add(Counter, "closed", "Connections closed.", "reason")
-        self._timeouts = self._add(Counter, "timeouts", "Waits that ended in PoolTimeout.")
+        self._connections = _gauge("connections", "Open connections.", "state")
+        self._waiting = _gauge("waiting", "Callers that wait for a connection.")
+        self._max_size = _gauge("max_size", "The sum of max_size over pools that are awake and have one.")
+        self._closed = _counter("closed", "Connections closed.", "reason")
+        self._timeouts = _counter("timeouts", "Waits that ended in PoolTimeout.")
         self._histograms = {
-            "checkout": self._add(Histogram, "wait_seconds", "Time to get a connection.", buckets=BUCKETS),
-            "release": self._add(Histogram, "use_seconds", "Time for which one was held.", buckets=BUCKETS),
-            "connect": self._add(Histogram, "connect_seconds", "Time to open one.", buckets=BUCKETS),
+            "checkout": _histogram("wait_seconds", "Time to get a connection."),
+            "release": _histogram("use_seconds", "Time for which one was held."),
+            "connect": _histogram("connect_seconds", "Time to open one."),
         }
-        self._children: dict[tuple[str, str], Any] = {}  # `labels()` costs more than `observe()`
+        gauges = (self._connections, self._waiting, self._max_size)
+        self._metrics = (*gauges, self._closed, self._timeouts, *self._histograms.values())
+        self._children: dict[tuple[str, str], Histogram] = {}  # `labels()` costs more than `observe()`
         self._refresher = _Refresher(self) if "PROMETHEUS_MULTIPROC_DIR" in os.environ else None
-
-    def _add(self, kind: Any, name: str, description: str, *labels: str, **options: Any) -> Any:
-        self._metrics.append(kind(f"greenpool_{name}", description, ("pool", *labels), registry=None, **options))
-        return self._metrics[-1]
-
-    def _gauge(self, name: str, description: str, *labels: str) -> Any:
-        return self._add(Gauge, name, description, *labels, multiprocess_mode="livesum")
 
     def record(self, event: Event) -> None:
         label, kind = self._series.label(event.name), event.kind
