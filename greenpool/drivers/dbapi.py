@@ -14,10 +14,10 @@ from typing import Any, Protocol
 
 from zope.interface import implementer
 
-from greenpool.drivers.hanging_up import hanging_up_after
+from greenpool.drivers.hanging_up import SOCKET_DEPTH, hanging_up_after, input_poller
 from greenpool.errors import PoolError
 from greenpool.interfaces import ITransactional
-from greenpool.runtime import current_hub, current_state, label_of, log
+from greenpool.runtime import current_hub, current_state, find_sockets, label_of, log
 from greenpool.settings import seconds
 
 _SELECT_ONE = re.compile(r"(?<=^select )1(?=\s+from\b|\s+as\b|\s*;?\s*$)", re.IGNORECASE)
@@ -54,6 +54,7 @@ class DBAPI:
     blocking: bool = dataclasses.field(default=False, kw_only=True)
     # What `rollback()` raises when there is no transaction. PEP 249 lets it raise, or be absent.
     _no_transaction: set[str] = dataclasses.field(default_factory=set, init=False, compare=False)
+    _pollers: dict[int, Callable[[], object]] = dataclasses.field(default_factory=dict, init=False, compare=False)
 
     def __post_init__(self) -> None:
         if not callable(self.function):
@@ -84,6 +85,7 @@ class DBAPI:
             if hub.runtime.cooperative and not (self.blocking or turns or _has_socket(client)):
                 _report_blocking(label_of(self.function), type(client).__module__, hub.runtime_name)
             self._learn_rollback(client)
+            self._watch(client)
         except BaseException:
             with contextlib.suppress(Exception):
                 client.close()
@@ -135,9 +137,18 @@ class DBAPI:
             return False
         return True
 
+    def _watch(self, client: _Connection) -> None:
+        self._pollers[id(client)] = input_poller(find_sockets(client, SOCKET_DEPTH))
+
+    def probe(self, client: _Connection) -> bool:
+        """A server that has ended the session has left the socket readable."""
+        return not self._pollers[id(client)]()
+
     def check(self, client: _Connection) -> bool:
         self._ping(client)
         self._roll_back(client)
+        if not self.probe(client):
+            self._watch(client)  # the module has reconnected by itself, on another socket
         return True
 
     def begin(self, client: _Connection, interrupted: bool) -> bool:
@@ -167,6 +178,7 @@ class DBAPI:
         return True
 
     def close(self, client: _Connection) -> None:
+        self._pollers.pop(id(client), None)
         client.close()
 
 

@@ -1,26 +1,29 @@
-"""Ends a socket under a greenlet or thread that waits on it."""
+"""Notices that a server has hung up, and ends a socket under a greenlet or thread that waits on it."""
 
-import _socket
 import contextlib
-import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from types import SimpleNamespace
 
 from greenpool.multiplex import LOCK
-from greenpool.runtime import current_hub, find_sockets
-from greenpool.settings import UNLIMITED
+from greenpool.runtime import TICK, current_hub, pristine, shut_down
 
+SOCKET_DEPTH = 2  # how many attributes deep a DB-API connection may hold its socket
 _A_TURN = 0.01
-_STEPS = 10
+_select = pristine("select")
 
 
-def _shut_down(descriptor: int) -> None:
-    with contextlib.suppress(OSError), contextlib.closing(_socket.socket(fileno=os.dup(descriptor))) as twin:
-        twin.shutdown(_socket.SHUT_RDWR)
+def input_poller(descriptors: Iterable[int]) -> Callable[[], object]:
+    """A call that never yields, and is true if one of these sockets has something to read or has been closed."""
+    poller = _select.poll()
+    for descriptor in descriptors:
+        poller.register(descriptor, _select.POLLIN)
+    return partial(poller.poll, 0)
 
 
 def wake_reader(descriptor: int) -> None:
     """Call it before closing: a hub never hears of a closed descriptor, and would leave its reader parked."""
-    _shut_down(descriptor)
+    shut_down(SimpleNamespace(fileno=lambda: descriptor))
     current_hub().pause(_A_TURN)
 
 
@@ -28,17 +31,16 @@ def wake_reader(descriptor: int) -> None:
 def hanging_up_after(seconds: float, client: object) -> Iterator[None]:
     """Shut the client's sockets down if the block takes longer, which fails its call on every runtime."""
     hub, running = current_hub(), True
+    deadline = hub.running_time() + seconds
 
     def watch() -> None:
-        for _ in range(_STEPS):  # time in which the hub is blocked counts as one step
-            if running:
-                hub.runtime.park(hub.runtime.waiter(), seconds / _STEPS, True)
+        while running and hub.running_time() < deadline:
+            hub.runtime.park(hub.runtime.waiter(), TICK, True)
         with LOCK:
-            for descriptor in find_sockets(client, 3) if running and not hub.forked else ():
-                _shut_down(descriptor)
+            if running and not hub.forked:
+                shut_down(client, SOCKET_DEPTH)
 
-    if seconds != UNLIMITED:
-        hub.spawn(watch)
+    hub.spawn(watch)
     try:
         yield
     finally:

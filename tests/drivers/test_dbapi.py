@@ -114,12 +114,13 @@ def test_a_rollback_that_fails_in_a_new_way_closes_the_connection(database):
 def test_a_timeout_that_left_a_reply_unread_fails_the_block(postgres, postgres_admin, table, reply, where, complaint):
     driver = DBAPI(pg8000.dbapi.connect, ping_timeout=20 if reply == "arrives" else 0.1)
     pool = greenpool.get_pool(driver, user="postgres", host=HOST, port=postgres.port, max_size=1)
-    go_on = threading.Event()
+    swallowed, go_on = threading.Event(), threading.Event()
 
     def swallow(connection):
         run(connection, f"INSERT INTO {table} VALUES (1)")
         with contextlib.suppress(Interruption):
             run(connection, stalled)  # its reply is the row that the usual ping expects
+        swallowed.set()
         go_on.wait(20)
 
     def work():
@@ -132,6 +133,7 @@ def test_a_timeout_that_left_a_reply_unread_fails_the_block(postgres, postgres_a
         task = Task(work)
         eventually(lambda: blocked_backends(postgres_admin))
         task.interrupt()
+        assert swallowed.wait(20)
         if reply == "never comes":
             go_on.set()
             task.join()

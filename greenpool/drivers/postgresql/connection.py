@@ -18,9 +18,9 @@ from psycopg.abc import PQGen, PQGenConn
 from psycopg.adapt import AdaptersMap
 
 from greenpool.drivers.credentials import Login
-from greenpool.drivers.hanging_up import wake_reader
+from greenpool.drivers.hanging_up import input_poller, wake_reader
 from greenpool.drivers.postgresql import waiting
-from greenpool.runtime import monotonic, pristine
+from greenpool.runtime import monotonic
 from greenpool.settings import UNLIMITED
 
 T = TypeVar("T")
@@ -40,7 +40,6 @@ _peek = attrgetter(
     *("_prepared.prepared_max", "_notice_handlers", "_notify_handlers"),
     *("_adapters._loaders", "_adapters._dumpers", "_adapters._dumpers_by_oid", "_adapters.types._registry"),
 )
-_select = pristine("select")
 _attempt_timeout: ContextVar[float] = ContextVar("greenpool connect_timeout", default=UNLIMITED)
 
 
@@ -84,8 +83,7 @@ class PooledConnection(psycopg.Connection[Any]):
         return client
 
     def _set_up(self) -> None:
-        self._input = _select.poll()
-        self._input.register(self.pgconn.socket, _select.POLLIN)
+        self._poll = input_poller([self.pgconn.socket])
 
     @classmethod
     def _connect_attempt(cls, conninfo: str, *, timeout: float) -> Self:
@@ -117,7 +115,7 @@ class PooledConnection(psycopg.Connection[Any]):
         self._notice_handlers, self._notify_handlers = map(list, self._usual[len(_MODES) :][:2])
 
     def has_input(self) -> bool:
-        return self.closed or bool(self._input.poll(0))
+        return self.closed or bool(self._poll())
 
     def in_own_transaction(self) -> bool:
         """Whether the holder is inside `transaction()`."""

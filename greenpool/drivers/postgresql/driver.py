@@ -11,12 +11,11 @@ from greenpool.drivers.postgresql import waiting
 from greenpool.drivers.postgresql.connecting import Connector, Hook
 from greenpool.drivers.postgresql.connection import ACTIVE, IDLE, INERROR, INTRANS, PooledConnection
 from greenpool.interfaces import ITransactional
-from greenpool.runtime import BackgroundCall, current_hub
+from greenpool.runtime import BackgroundCall, current_hub, log
 
 CANCEL_TIMEOUT = 5.0
 CANCEL_WAIT = 0.3  # a connection keeps its place in the pool while it closes, so the rest is not waited for
-CHECK_TIMEOUT = 1.0  # for an idle connection, which is cheap to replace
-HOLDER_TIMEOUT = 20.0  # for one whose session somebody may count on
+ANSWER_TIMEOUT = 20.0  # the pool gives up sooner on an idle connection, whose session nobody counts on
 
 # What libpq asks of a server for these values of `target_session_attrs`. Other connections get the empty query.
 _ROLE_QUERIES = {"read-write": b"SHOW transaction_read_only", "primary": b"SELECT pg_catalog.pg_is_in_recovery()"}
@@ -39,7 +38,7 @@ class PostgresDriver:
             client.role_query = _ROLE_QUERIES.get(client.info.get_parameters().get("target_session_attrs", ""), b"")
             if client.role_query:
                 client.on_read_only = self._doubt
-                client.role = waiting.ask(client.pgconn, client.role_query, HOLDER_TIMEOUT)
+                client.role = waiting.ask(client.pgconn, client.role_query, ANSWER_TIMEOUT)
             client.doubts = self._doubts
             client.remember()
         except BaseException:
@@ -55,27 +54,33 @@ class PostgresDriver:
         return not self._is_doubtful(client) and self._connector.is_current(client)
 
     def check(self, client: PooledConnection) -> bool:
-        return self._connector.is_current(client) and self._answers(client, CHECK_TIMEOUT)
+        return self._connector.is_current(client) and self._answers(client)
 
     def is_lost(self, client: PooledConnection) -> bool:
         if client.has_work or client.in_own_transaction():
             return False  # the holder must learn that its transaction is gone
         if client.pgconn.transaction_status != IDLE:
-            return client.broken
-        return self._is_doubtful(client) and not client.is_occupied() and not self._answers(client, HOLDER_TIMEOUT)
+            lost = client.broken
+        else:
+            lost = self._is_doubtful(client) and not client.is_occupied() and not self._answers(client)
+        if lost:
+            log.warning("the PostgreSQL connection of current() is replaced, and its session's state is lost")
+        return lost
 
     def _is_doubtful(self, client: PooledConnection) -> bool:
         return client.doubts != self._doubts or client.has_input()
 
-    def _answers(self, client: PooledConnection, timeout: float) -> bool:
+    def _answers(self, client: PooledConnection) -> bool:
         """Whether the server is there, in the role that it had."""
         client.doubts = self._doubts
         try:
             with client.lock:
-                return waiting.ask(client.pgconn, client.role_query, timeout) == client.role
+                return waiting.ask(client.pgconn, client.role_query, ANSWER_TIMEOUT) == client.role
         except psycopg.OperationalError:
-            client.pgconn.finish()  # so that `close` does not wait to cancel the question
             return False
+        finally:
+            if client.pgconn.transaction_status == ACTIVE:
+                client.pgconn.finish()  # the question timed out or was interrupted, and is not worth cancelling
 
     def begin(self, client: PooledConnection, interrupted: bool) -> bool:
         client.in_block = not client.in_own_transaction()
@@ -114,7 +119,7 @@ class PostgresDriver:
             usual, client.autocommit = client.autocommit, True
             self._reset(client)
             client.autocommit = usual  # it raises if the hook left a transaction open
-        return self.probe(client) or self.check(client)  # it may go straight to a waiter
+        return True
 
     def close(self, client: PooledConnection) -> None:
         try:

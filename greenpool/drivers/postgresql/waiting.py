@@ -14,13 +14,13 @@ from functools import partial
 import psycopg
 from psycopg import errors, generators, pq
 
-from greenpool.runtime import monotonic, thread
+from greenpool.runtime import current_hub, thread
 
 _EVENTS: dict[int, int] = {
     pq.PollingStatus.READING: selectors.EVENT_READ,
     pq.PollingStatus.WRITING: selectors.EVENT_WRITE,
 }
-_STEP = 0.25
+_LONGEST_WAIT = 3600.0  # a selector refuses infinity
 
 
 def wait(descriptor: int, events: int, timeout: float | None) -> int:
@@ -33,17 +33,15 @@ def wait(descriptor: int, events: int, timeout: float | None) -> int:
 
 
 class _TimeLimit:
-    """One limit over several waits. It counts in short steps, so time in which the hub is blocked is one step."""
+    """One limit over several waits. Time in which the hub is blocked does not count."""
 
     def __init__(self, seconds: float) -> None:
-        self._left = seconds
+        self._now = current_hub().running_time
+        self._deadline = self._now() + seconds
 
     def wait(self, descriptor: int, events: int) -> int:
-        while self._left > 0:
-            started = monotonic()
-            ready = wait(descriptor, events, min(self._left, _STEP))
-            self._left -= min(monotonic() - started, _STEP)
-            if ready:
+        while (left := self._deadline - self._now()) > 0:
+            if ready := wait(descriptor, events, min(left, _LONGEST_WAIT)):
                 return ready
         raise errors.ConnectionTimeout("connection timeout expired")
 
