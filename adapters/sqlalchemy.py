@@ -26,7 +26,7 @@ from greenpool import Pool, PoolClosed, PoolFull, PoolTimeout, get_pool
 from greenpool.adapters.collecting import collect_after
 from greenpool.drivers import seams
 from greenpool.frameworks import Loan
-from greenpool.runtime import check_fork, current_hub, find_sockets, monotonic, poll
+from greenpool.runtime import check_fork, current_hub, current_state, find_sockets, monotonic, poll
 from greenpool.settings import UNLIMITED, Settings, count, seconds
 
 _USES = {
@@ -284,14 +284,14 @@ class _Record(_ConnectionRecord):
 class _Connection(_ConnectionFairy):
     """What `connect()` returns. Unlike SQLAlchemy's own, it needs no `weakref.finalize`, and it knows of forks."""
 
-    __slots__ = ("_loan", "_record")
+    __slots__ = ("_loan", "_record", "_throws")
 
     _finalizer = SimpleNamespace(detach=lambda: None)  # type: ignore[assignment]
 
     def __init__(self, pool: FairPool, dbapi_connection: DBAPIConnection, record: _Record, echo: bool) -> None:
         self._connection_record = self._record = record
         self._loan = record.loan
-        self._pool, self._counter, self._echo = pool, 1, echo
+        self._pool, self._counter, self._echo, self._throws = pool, 1, echo, 0
         self.dbapi_connection = dbapi_connection
         record.fairy_ref = ref(self)
         if echo:
@@ -300,6 +300,7 @@ class _Connection(_ConnectionFairy):
     def _own(self) -> DBAPIConnection:
         if self._record.driver.pid != getpid():
             raise exc.InvalidRequestError("this connection was checked out before a fork, and belongs to the parent")
+        self._throws = current_state().throws  # so that only an interruption from now on counts against this call
         return self.dbapi_connection
 
     def cursor(self, *args: Any, **kwargs: Any) -> Any:
@@ -310,7 +311,7 @@ class _Connection(_ConnectionFairy):
 
     def rollback(self, *args: Any, **kwargs: Any) -> None:
         if self._record.driver.pid == getpid():
-            self.dbapi_connection.rollback(*args, **kwargs)
+            self._own().rollback(*args, **kwargs)
 
     def invalidate(self, e: BaseException | None = None, soft: bool = False) -> None:
         check_fork()  # closing says goodbye on the socket
@@ -357,10 +358,13 @@ def _watch_errors(dialect: Dialect) -> None:
 
 
 def _drop_if_interrupted(context: ExceptionContext) -> None:
-    """SQLAlchemy takes only a `BaseException` for an interruption, but a timeout can be of any class."""
+    """SQLAlchemy takes only a `BaseException` for an interruption, but a timeout or signal can raise any class."""
     connection = context.connection
-    if context.is_disconnect or context.sqlalchemy_exception or connection is None or not context.execution_context:
+    if context.is_disconnect or context.sqlalchemy_exception or connection is None:
         return
+    if context.statement is not None and context.execution_context is None:
+        return  # it failed before it was sent
     lent = None if connection.invalidated or connection.closed else connection.connection
-    if isinstance(lent, _Connection) and lent._loan is not None and lent._loan.interrupted:
+    error = cast(Exception, context.original_exception)
+    if isinstance(lent, _Connection) and current_state().was_interrupted_by(error, lent._throws):
         context.is_disconnect, context.invalidate_pool_on_disconnect = True, False

@@ -6,7 +6,10 @@ import random
 import threading
 from collections import Counter
 
+import prometheus_client
+
 import greenpool
+from greenpool.metrics import prometheus
 from tests.support import PATIENCE, Timeout, eventually, pause, run_all
 
 ECHO = "SELECT CAST({} AS text) FROM pg_sleep({})"
@@ -35,6 +38,14 @@ def terminate(postgres_admin, name):
 def report():
     greenpool.report(text := io.StringIO())
     return text.getvalue()
+
+
+def metrics():
+    prometheus.install(registry := prometheus_client.CollectorRegistry())
+    try:
+        return prometheus_client.generate_latest(registry).decode()
+    finally:
+        prometheus.uninstall(registry)
 
 
 def only_pool():

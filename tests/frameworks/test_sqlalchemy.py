@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import signal
 import threading
 
 import pytest
@@ -15,6 +16,7 @@ from tests.frameworks.support import (
     ECHO,
     Deadline,
     all_at_once,
+    metrics,
     only_pool,
     report,
     sessions,
@@ -99,6 +101,31 @@ def test_a_swallowed_timeout_of_any_class_crosses_no_reply(create, postgres_admi
     task.interrupt(Deadline())
     task.result()
     assert backend(engine) != first
+
+
+def test_an_exception_from_a_signal_handler_crosses_no_reply(create):
+    def handler(*_):
+        raise Deadline
+
+    class Signalling:
+        """Stands in the driver's socket, so that the signal comes with the query sent and its reply unread."""
+
+        def __getattr__(self, name):
+            if name == "read":
+                signal.raise_signal(signal.SIGUSR1)
+            return getattr(stream, name)
+
+    usual = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with create().connect() as connection:
+            ask(connection, "SELECT 0")
+            raw = connection.connection.dbapi_connection
+            stream, raw._sock = raw._sock, Signalling()
+            with pytest.raises(Deadline):
+                ask(connection, "SELECT 1")
+            assert connection.invalidated
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
 
 
 @green
@@ -190,7 +217,7 @@ def test_the_report_names_the_pool_by_its_dialect_and_suffix(create, options):
     engine = create(**options)
     engine.dispose()
     with engine.connect():
-        assert "sqlalchemy.postgresql#reports" in report()
+        assert "sqlalchemy.postgresql#reports" in report() and '"sqlalchemy.postgresql"' in metrics()
         assert only_pool().in_use == 1
 
 

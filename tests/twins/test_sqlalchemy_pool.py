@@ -243,6 +243,10 @@ def test_a_timeout_between_queries_costs_no_transaction(create, table):
             pause(10)
         with pytest.raises(exc.DBAPIError), connection.begin_nested():
             ask(connection, "SELECT 1 / 0")
+        with pytest.raises(ValueError):
+            connection.scalar(
+                sqlalchemy.select(sqlalchemy.literal_column("'none'", sqlalchemy.Uuid(native_uuid=False)))
+            )
     assert table.rows() == [1]
 
 
