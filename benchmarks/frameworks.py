@@ -96,11 +96,16 @@ def main() -> None:
         settings.configure(
             DATABASES={
                 "default": {"ENGINE": "django.db.backends.postgresql", **database},
+                "checked": {"ENGINE": "django.db.backends.postgresql", "CONN_HEALTH_CHECKS": True, **database},
                 "ours": {"ENGINE": "greenpool.adapters.django.postgresql", **database},
             }
         )
         django.setup()
         compare(table, "Django", "Django's pool", {"ours": "ours", "theirs": "default"}, django_checkout, django_query)
+        turns = {alias: partial(django_checkout, alias) for alias in ("ours", "checked")}
+        cpu = in_turn({alias: partial(measure, turn, CHECKOUTS // 10, 1) for alias, turn in turns.items()})
+        title = "Django: checkout of a connection known to be open, client CPU"
+        table.add(title, "µs", cpu["ours"], cpu["checked"], "Django's pool with `CONN_HEALTH_CHECKS`")
         for alias in connections:
             connections[alias].close_pool()
 

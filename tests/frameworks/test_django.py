@@ -6,17 +6,19 @@ import threading
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
-from django.db import Error, OperationalError, connections, transaction
+from django.db import Error, OperationalError, close_old_connections, connections, transaction
 
 import greenpool
 from tests.frameworks.django_site import request
 from tests.frameworks.support import (
     ECHO,
     all_at_once,
+    metrics,
     only_pool,
     report,
     sessions,
     storm_of_nested_timeouts,
+    terminate,
     until_sleeping,
 )
 from tests.support import PATIENCE, Interruption, Task, eventually, green, run_all, spawn_raw, until_stats
@@ -113,11 +115,28 @@ def test_an_unfinished_iterator_never_reaches_the_next_holder(database):
         list(rows)
 
 
+def test_killed_connections_fail_no_request_even_without_health_checks(database, postgres_admin, name):
+    db = database({"max_size": 3})
+    killed = all_at_once(3, holding(db))
+    terminate(postgres_admin, name)
+    assert not {*killed} & {*all_at_once(3, holding(db))}
+
+
 def test_conn_max_age_holds_no_connection_between_requests(database):
     db = database(ONE, CONN_MAX_AGE=600)
     with request():
         first = db.backend()
     assert Task(db.backend).result() == first
+
+
+def test_conn_max_age_lets_a_command_close_old_connections_as_it_iterates(database):
+    db, seen = database(None, CONN_MAX_AGE=600), []
+    db.ask("INSERT INTO number SELECT generate_series(1, 3)")
+    for row in db.numbers.iterator(chunk_size=1):
+        close_old_connections()
+        seen.append(row.n)
+    close_old_connections()
+    assert (seen, only_pool().in_use) == ([1, 2, 3], 0)
 
 
 def test_a_changed_name_leads_to_the_other_database(database):
@@ -136,6 +155,17 @@ def test_changed_options_replace_the_pool(database, postgres_admin, name):
     db.connection.settings_dict["OPTIONS"]["application_name"] = "other"
     assert db.ask("SHOW application_name") == "other"
     eventually(lambda: sessions(postgres_admin, name) == 0)
+
+
+def test_a_new_password_serves_the_next_connect_of_the_same_pool(database, postgres_admin, name):
+    postgres_admin.execute(f"CREATE ROLE {name} LOGIN PASSWORD 'first'")
+    db = database({"max_uses": 1}, USER=name, PASSWORD="first")
+    with request():
+        db.backend()
+    pool = db.connection.pool
+    postgres_admin.execute(f"ALTER ROLE {name} PASSWORD 'second'")
+    db.connection.settings_dict["PASSWORD"] = "second"
+    assert db.backend() and db.connection.pool is pool
 
 
 def test_assume_role_needs_no_second_connection(database):
@@ -163,7 +193,7 @@ def test_the_report_names_the_pool_by_its_alias_or_suffix(database, postgres, po
     db.rows()
     assert db.connection.pool.name == f"postgresql://{postgres.address}/postgres#{suffix or db.alias}"
     assert db.connection.pool.name in report() and "hunter2" not in report()
-    assert only_pool().in_use == 1
+    assert only_pool().in_use == 1 and f'"postgresql://{postgres.address}/postgres"' in metrics()
 
 
 def test_max_waiting_refuses_with_operational_error(database):

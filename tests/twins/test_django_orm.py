@@ -160,6 +160,15 @@ def test_a_full_pool_raises_operational_error(database):
     assert isinstance(Task(db.rows).join().error, OperationalError)
 
 
+def test_health_checks_hide_a_killed_connection(database, postgres_admin, name):
+    db = database(ONE, CONN_HEALTH_CHECKS=True)
+    with request():
+        first = db.backend()
+    terminate(postgres_admin, name)
+    with request():
+        assert db.backend() != first
+
+
 def test_a_connection_killed_in_a_request_fails_only_that_request(database, postgres_admin, name):
     db = database(ONE)
     with request(), pytest.raises(OperationalError), transaction.atomic(db.alias):

@@ -29,7 +29,7 @@ _USES = {
     "django.db.backends.postgresql.base": """
         DatabaseWrapper.pool DatabaseWrapper.close_pool() DatabaseWrapper.get_new_connection(conn_params)
         DatabaseWrapper._configure_connection(connection) DatabaseWrapper._configure_role(connection)
-        DatabaseWrapper._set_autocommit(autocommit) DatabaseWrapper._commit() DatabaseWrapper._rollback()
+        DatabaseWrapper.run_commit_hooks_on_set_autocommit_on DatabaseWrapper._commit() DatabaseWrapper._rollback()
         DatabaseWrapper._close() DatabaseWrapper.closed_in_transaction DatabaseWrapper._thread_ident
     """,
     "django.db.backends.postgresql.creation": "DatabaseCreation._destroy_test_db(test_database_name, verbosity)",
@@ -42,9 +42,20 @@ except ImportError as error:
 
 @dataclass(frozen=True, slots=True, repr=False)
 class _Entry:
-    made_from: object
+    """A pool, and the settings that it was made from."""
+
     pool: Pool[Connection]
+    params: dict[str, Any]
+    options: dict[str, Any]
+    timezone_name: str
     isolation_level: IsolationLevel
+
+    def adopts(self, params: Mapping[str, Any]) -> bool:
+        """Whether only the password is new, as when a subclass fetches tokens. The next connect uses it."""
+        if "password" not in self.params or {**self.params, "password": params.get("password")} != params:
+            return False
+        self.params.update(params)
+        return True
 
 
 # By alias, and then by database: the test runner, and applications with tenants, change an alias's settings.
@@ -70,6 +81,7 @@ class DatabaseWrapper(base.DatabaseWrapper):  # type: ignore[misc]
 
     creation_class = DatabaseCreation
     connection: Connection | None
+    run_on_commit: list[object]
     _loan: Loan[Connection] | None = None
     _pid = 0  # of the process that checked out
     _server_cursors: tuple[psycopg.ServerCursor[Any], ...] = ()
@@ -84,17 +96,21 @@ class DatabaseWrapper(base.DatabaseWrapper):  # type: ignore[misc]
 
     def _entry(self, params: Mapping[str, Any]) -> _Entry:
         database = (params.get("dbname"), params.get("host"), params.get("port"), params.get("user"))
-        made_from = (params, self.settings_dict["OPTIONS"], self.timezone_name)
         known = _entries.get(self.alias) or _entries.setdefault(self.alias, {})
         entry = known.get(database)
-        if entry is None or entry.made_from != made_from or entry.pool.closed:
-            if entry is not None:
-                known.pop(database, None)  # its connections close as they come free
-            # Of two threads that make one at once, both use the first.
-            entry = known.setdefault(database, self._make_entry(params))
-        return entry
+        if entry is not None:
+            if (
+                entry.options == self.settings_dict["OPTIONS"]
+                and entry.timezone_name == self.timezone_name
+                and (entry.params == params or entry.adopts(params))
+                and not entry.pool.closed
+            ):
+                return entry
+            known.pop(database, None)  # its connections close as they come free
+        # Of two threads that make one at once, both use the first.
+        return known.setdefault(database, self._make_entry(dict(params)))
 
-    def _make_entry(self, params: Mapping[str, Any]) -> _Entry:
+    def _make_entry(self, params: dict[str, Any]) -> _Entry:
         options = _copy(self.settings_dict["OPTIONS"])
         # Connections are set up in the background, long after this wrapper may have gone or changed.
         model = type(self)({**self.settings_dict, "OPTIONS": options}, self.alias)
@@ -110,10 +126,12 @@ class DatabaseWrapper(base.DatabaseWrapper):  # type: ignore[misc]
 
         try:
             keywords = {**params, **read_pool_options(options.get("pool"), self.alias), "autocommit": True}
+            if isinstance(params.get("password"), str):
+                keywords["password"] = lambda: params["password"]
             pool = get_pool("postgresql://", persistent=False, configure=configure, **keywords)
         except (TypeError, ValueError) as error:
             raise self._misconfigured(error) from None
-        return _Entry((params, options, self.timezone_name), pool, level or IsolationLevel.READ_COMMITTED)
+        return _Entry(pool, params, options, self.timezone_name, level or IsolationLevel.READ_COMMITTED)
 
     def _misconfigured(self, fault: object) -> Exception:
         return ImproperlyConfigured(f"DATABASES[{self.alias!r}]: {fault}")  # type: ignore[no-any-return]
@@ -148,9 +166,13 @@ class DatabaseWrapper(base.DatabaseWrapper):  # type: ignore[misc]
         else:
             BaseDatabaseWrapper.init_connection_state(self)
 
-    def _set_autocommit(self, autocommit: bool) -> None:
-        if self.connection is None or self.connection.autocommit != autocommit:
-            super()._set_autocommit(autocommit)
+    def set_autocommit(self, autocommit: bool, force_begin_transaction_with_broken_autocommit: bool = False) -> None:
+        """Each checkout asks for it, and a pooled connection has it already."""
+        has_it = self._loan is not None and self._loan.client.autocommit
+        if autocommit and has_it and not (self.in_atomic_block or self.run_commit_hooks_on_set_autocommit_on):
+            self.autocommit = True
+        else:
+            super().set_autocommit(autocommit, force_begin_transaction_with_broken_autocommit)
 
     def create_cursor(self, name: str | None = None) -> Any:
         cursor = super().create_cursor(name)
@@ -177,7 +199,7 @@ class DatabaseWrapper(base.DatabaseWrapper):  # type: ignore[misc]
         check_fork()
         in_transaction = self.in_atomic_block
         self._close()
-        self.run_on_commit: list[object] = []
+        self.run_on_commit = []
         if in_transaction:
             self.closed_in_transaction = self.needs_rollback = True
 
@@ -195,11 +217,19 @@ class DatabaseWrapper(base.DatabaseWrapper):  # type: ignore[misc]
             super().close_if_health_check_failed()
 
     def close_if_unusable_or_obsolete(self) -> None:
-        """Django calls it before and after each request. The pool keeps connections, whatever `CONN_MAX_AGE` says."""
-        if self._loan is not None:
+        """Django calls it before and after each request. `CONN_MAX_AGE` only spares an iterator that is under way."""
+        if self._loan is not None and not self._is_iterating():
             self.close()
         elif self.connection is not None:
             super().close_if_unusable_or_obsolete()
+
+    def close(self) -> None:
+        if self._loan is None or self.in_atomic_block:
+            super().close()
+        else:
+            self.validate_thread_sharing()
+            self.run_on_commit = []
+            self._close()
 
     def _close(self) -> None:
         loan = self._loan
@@ -208,8 +238,11 @@ class DatabaseWrapper(base.DatabaseWrapper):  # type: ignore[misc]
             return
         self.connection = self._loan = None
         # An iterator that is left half-way would go on to fetch, or close its cursor, under the next holder.
-        cursors, self._server_cursors = self._server_cursors, ()
-        loan.release(stale=bool(cursors) and not all(cursor.closed for cursor in cursors))
+        stale, self._server_cursors = self._is_iterating(), ()
+        loan.release(False, stale)
+
+    def _is_iterating(self) -> bool:
+        return bool(self._server_cursors) and not all(cursor.closed for cursor in self._server_cursors)
 
 
 def _abandon(reference: weakref.ref[DatabaseWrapper]) -> None:
