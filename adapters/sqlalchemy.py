@@ -9,7 +9,6 @@ from dataclasses import asdict
 from datetime import timedelta
 from functools import partial
 from logging import DEBUG
-from os import getpid
 from types import SimpleNamespace
 from typing import Any, cast
 from weakref import ref
@@ -26,7 +25,7 @@ from greenpool import Pool, PoolClosed, PoolFull, PoolTimeout, get_pool
 from greenpool.adapters.collecting import collect_after
 from greenpool.drivers import seams
 from greenpool.frameworks import Loan
-from greenpool.runtime import check_fork, current_hub, current_state, find_sockets, monotonic, poll
+from greenpool.runtime import check_fork, current_hub, current_state, find_sockets, monotonic, poll, process_id
 from greenpool.settings import UNLIMITED, Settings, count, seconds
 
 _USES = {
@@ -109,7 +108,7 @@ class FairPool(sqlalchemy.Pool):
     def greenpool(self) -> Pool[_Record]:
         """The pool behind this one, for `stats()`, `wait_ready()` and `clear()`."""
         pool, driver = self._current
-        return self._start()[0] if pool.closed or driver.pid != getpid() else pool
+        return self._start()[0] if pool.closed or driver.pid != process_id() else pool
 
     def _start(self) -> tuple[Pool[_Record], _Driver]:
         driver = _Driver(self)
@@ -125,7 +124,7 @@ class FairPool(sqlalchemy.Pool):
 
     def connect(self) -> PoolProxiedConnection:
         pool, driver = self._current
-        if driver.pid != getpid():
+        if driver.pid != process_id():
             pool, driver = self._start()
         taker = ref(getcurrent())
         timeout = _TIME_TO_OPEN if self._is_impatient and driver.callers < self._settings.max_size else None
@@ -194,7 +193,7 @@ class _Driver:
         # Weak, so that an engine which is dropped closes its connections.
         self._owner = ref(owner)
         self._spare: list[_Record] = []  # `record_info` outlives a connection
-        self.pid, self.size = getpid(), owner._size
+        self.pid, self.size = process_id(), owner._size
         self.records: set[_Record] = set()
         self.callers = 0  # those who hold a record or wait for one
         self.in_process = self.is_psycopg = False
@@ -298,7 +297,7 @@ class _Connection(_ConnectionFairy):
             pool.logger.debug("Connection %r checked out from pool", dbapi_connection)
 
     def _own(self) -> DBAPIConnection:
-        if self._record.driver.pid != getpid():
+        if self._record.driver.pid != process_id():
             raise exc.InvalidRequestError("this connection was checked out before a fork, and belongs to the parent")
         self._throws = current_state().throws  # so that only an interruption from now on counts against this call
         return self.dbapi_connection
@@ -310,7 +309,7 @@ class _Connection(_ConnectionFairy):
         self._own().commit(*args, **kwargs)
 
     def rollback(self, *args: Any, **kwargs: Any) -> None:
-        if self._record.driver.pid == getpid():
+        if self._record.driver.pid == process_id():
             self._own().rollback(*args, **kwargs)
 
     def invalidate(self, e: BaseException | None = None, soft: bool = False) -> None:

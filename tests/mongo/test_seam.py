@@ -7,7 +7,9 @@ from greenpool.drivers.mongo import seam
 from tests.support import ROOT, run_program
 
 SOURCES = {path: ast.parse(path.read_text()) for path in (ROOT / "greenpool").rglob("*.py")}
-DRIVER = [tree for path, tree in SOURCES.items() if "mongo" in path.relative_to(ROOT).parts and path.parent.name != "direct"]
+DRIVER = [
+    tree for path, tree in SOURCES.items() if "mongo" in path.relative_to(ROOT).parts and path.parent.name != "direct"
+]
 
 
 def names_in(trees, stored):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _thread
-import os
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ from greenpool import Pool, PoolClosed, PoolFull, PoolTimeout, get_pool
 from greenpool.adapters.django.postgresql.options import read_pool_options
 from greenpool.drivers import seams
 from greenpool.frameworks import Loan
-from greenpool.runtime import check_fork
+from greenpool.runtime import check_fork, process_id
 
 Connection = psycopg.Connection[Any]
 
@@ -151,7 +150,7 @@ class DatabaseWrapper(base.DatabaseWrapper):  # type: ignore[misc]
             return super().get_new_connection(conn_params)
         entry = self._entry(conn_params)
         self.isolation_level = entry.isolation_level
-        self._pid = os.getpid()
+        self._pid = process_id()
         try:
             # A wrapper that is dropped gives its connection back, so the pool must not keep it alive.
             self._loan = entry.pool.checkout(None, partial(_abandon, weakref.ref(self)))
@@ -181,7 +180,7 @@ class DatabaseWrapper(base.DatabaseWrapper):  # type: ignore[misc]
         return cursor
 
     def ensure_connection(self) -> None:
-        if self._loan is not None and self._pid != os.getpid():
+        if self._loan is not None and self._pid != process_id():
             self._disown()
         if self.closed_in_transaction:
             super().ensure_connection()  # it may refuse
@@ -196,7 +195,6 @@ class DatabaseWrapper(base.DatabaseWrapper):  # type: ignore[misc]
 
     def _disown(self) -> None:
         """In a forked child. A transaction that was open stays the parent's."""
-        check_fork()
         in_transaction = self.in_atomic_block
         self._close()
         self.run_on_commit = []
