@@ -104,8 +104,8 @@ def test_uninstall_leaves_nothing(registry):
 def test_multiprocess_mode_sums_the_workers(tmp_path, monkeypatch):
     monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path))
     run_program("""
-        import os, greenpool
-        from prometheus_client import CollectorRegistry, multiprocess
+        import os, socket, greenpool
+        from prometheus_client import CollectorRegistry, generate_latest, multiprocess
         from greenpool.runtime import current_hub
         from greenpool.metrics import prometheus
         from tests.support import eventually
@@ -117,11 +117,18 @@ def test_multiprocess_mode_sums_the_workers(tmp_path, monkeypatch):
         def value(name, **labels):
             return files.get_sample_value(f"greenpool_{name}", {"pool": "builtins.dict", **labels})
 
+        here, there = socket.socketpair()
         child = os.fork()
+        generate_latest()  # it makes this process's files, which 0.20 cannot read while they are being made
         pool.current()
-        eventually(lambda: value("connections", state="used") == 2)
         if not child:
+            here.close()
+            there.send(b"ready")
+            there.recv(1)
             os._exit(0)
+        assert here.recv(5)
+        eventually(lambda: value("connections", state="used") == 2)
+        here.close()
         assert os.waitpid(child, 0)[1] == 0 and value("wait_seconds_count") == 2
         multiprocess.mark_process_dead(child)
         greenpool.close_all()
