@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import weakref
-from functools import partial
 from types import FrameType
 from typing import Protocol
 
@@ -33,6 +32,10 @@ class _Outliving(weakref.ref[Block]):
         return None if block is None else block.site
 
 
+def _behind(block: Block) -> Block | None:
+    return block() if isinstance(block, _Outliving) else block
+
+
 class Hold(Checkout):
     """The checkout behind `lease()` and `current()`. It ends when the last of its users has."""
 
@@ -40,9 +43,21 @@ class Hold(Checkout):
 
     is_lease = True
     queue: ConnectionQueue
-    blocks: dict[int, Block]  # the open ones by their ids, outermost first
+    blocks: list[Block]  # the open ones, outermost first
     scopes: list[OpenScope | None] | None  # those that `current()` has it for, if any; None in it is the greenlet
     opener: int | None  # the id of the block that has begun a transaction; only transactional pools set it
+
+    def first_block(self) -> Block | None:
+        return next(map(_behind, self.blocks), None)
+
+    def remove_block(self, block: Block) -> None:
+        """Harmless a second time."""
+        if self.blocks and self.blocks[-1] is block:
+            del self.blocks[-1]
+            return
+        for each in self.blocks[:]:
+            if _behind(each) is block or each is block:
+                self.blocks.remove(each)
 
     def keep_for(self, state: GreenletState) -> None:
         """`current()` returns it, so it must last as long as the caller's scope."""
@@ -82,21 +97,22 @@ class Hold(Checkout):
     def _loosen_blocks(self) -> None:
         """From now on a block keeps the connection until it is left or collected."""
         can_tell = self.owner.has_ended() or self.owner.greenlet() is getcurrent()
-        for number, block in list(self.blocks.items()):
+        for index, block in reversed(list(enumerate(self.blocks))):
             if isinstance(block, _Outliving):
                 continue
             site = block.site
             if can_tell and isinstance(site, FrameType | None) and sites.depth(site) is None:
                 self.broken = True  # a signal handler cut its end short
-                self.blocks.pop(number, None)
+                self.remove_block(block)
             else:
-                outliving = _Outliving(block, partial(self._lose_block, number))
-                if number in self.blocks:  # another thread may have left it meanwhile
-                    self.blocks[number] = outliving
+                outliving = _Outliving(block, self._lose_block)
+                if self.blocks[index : index + 1] == [block]:  # another thread may have left it meanwhile
+                    self.blocks[index] = outliving
 
-    def _lose_block(self, number: int, _: object) -> None:
-        if self.blocks.pop(number, None) is not None:
+    def _lose_block(self, block: _Outliving) -> None:
+        if block in self.blocks:
             self.broken = True  # whoever dropped the block may have kept its client
+            self.remove_block(block)
             if not (self.blocks or self.scopes):
                 self.queue.release(self, inline=False)
 
@@ -108,7 +124,7 @@ def find_hold(state: GreenletState, queue: ConnectionQueue) -> Hold | None:
         if type(hold) is Hold and hold.queue is queue and hold.slot is not None:
             if hold.blocks:
                 # The outermost block is in charge of the connection, so it is the one that must be running.
-                for block in [*hold.blocks.values()][:1]:
+                for block in hold.blocks[:1]:
                     depth = sites.depth(block.site)
                     if depth is not None and depth <= nearest:
                         found, nearest = hold, depth

@@ -44,11 +44,11 @@ class Lease(Generic[T_co]):
             # While a block is suspended, `current()`'s caller would work in its transaction, or beside its thread.
             if hold and (hold.blocks or (not can_suspend(site) and self.is_usable(hold))) and (slot := hold.slot):
                 self.hold = hold
-                hold.blocks[id(self)] = self
+                hold.blocks.append(self)
                 client = slot.client
                 return client
             self.hold = hold = Hold()
-            hold.blocks, hold.scopes = {id(self): self}, None
+            hold.blocks, hold.scopes = [self], None
             try:
                 client = queue.acquire(hold, state, self.timeout)
             except Asleep:
@@ -73,9 +73,8 @@ class Lease(Generic[T_co]):
         if kind is not None or (type(self.site) is Indirect and has_moved(hold)):
             hold.interrupted = True
         self.site = None
-        blocks = hold.blocks
-        blocks.pop(id(self), None)
-        if not (blocks or hold.scopes):
+        hold.remove_block(self)
+        if not (hold.blocks or hold.scopes):
             # The collector may be what closes a generator, and it must do no I/O.
             hold.queue.release(hold, kind is not GeneratorExit)
 
@@ -100,7 +99,7 @@ def current(core: PoolCore, kind: type[Lease[object]], timeout: float | None = N
         state.watch_end()
     while True:
         hold = Hold()
-        hold.blocks, hold.scopes = {}, None
+        hold.blocks, hold.scopes = [], None
         hold.keep_for(state)
         try:
             return (local or core.local(state)).queue.acquire(hold, state, timeout)

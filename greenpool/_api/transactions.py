@@ -71,7 +71,7 @@ class TransactionLease(Lease[T_co]):
         if hold.opener == id(self):  # this block was cut short, or the connection is gone
             hold.opener, hold.broken = None, True
         self.site = None
-        hold.blocks.pop(id(self), None)
+        hold.remove_block(self)
         if hold.broken or not (hold.blocks or hold.scopes):
             hold.queue.release(hold, inline)
 
@@ -88,7 +88,7 @@ class TransactionLease(Lease[T_co]):
 
     def _inherit(self, hold: Hold, client: object) -> bool:
         """A generator's block may outlive the one that it began in, and then ends what it has done since."""
-        return hold.opener is None and next(iter(hold.blocks), None) == id(self) and self._begin(hold, client, False)
+        return hold.opener is None and hold.first_block() is self and self._begin(hold, client, False)
 
     def _abandon(self, hold: Hold) -> None:
         """Its generator is being closed, perhaps by the collector, which must do no I/O."""

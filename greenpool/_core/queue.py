@@ -183,7 +183,7 @@ class ConnectionQueue(QueueMoves):
         """`take_back` for holders, which may be finalizers or signal handlers in the middle of the accounting."""
         if is_locked():
             self.hub.later(partial(self.take_back, checkout))
-        elif self.hooks.exclusive or self.hooks.reset is not None:
+        elif self.hooks.reset is not None or (self.hooks.exclusive and self.was_interrupted(checkout)):
             self.take_back(checkout, inline)
         else:
             self._settle(checkout, False)

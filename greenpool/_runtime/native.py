@@ -4,6 +4,7 @@ import importlib.util
 from collections.abc import Callable
 from threading import RLock
 from types import ModuleType
+from typing import cast
 
 
 def pristine(name: str) -> ModuleType:
@@ -20,9 +21,19 @@ thread_id: Callable[[], int] = thread.get_ident
 monotonic: Callable[[], float] = pristine("time").monotonic  # a test's frozen clock must not stop deadlines
 
 _lock = thread.RLock()
+
+
+class _Lock:
+    """The lock's methods, bound once: `with` would bind them each time, which adds half to its cost."""
+
+    __slots__ = ()
+    __enter__, __exit__ = _lock.acquire, _lock.__exit__
+    acquire, release = _lock.acquire, _lock.release
+
+
 # Guards all accounting in the process, so that the cap can move a place from any pool to any other.
 # Nothing yields or blocks while holding it. Re-entrant, because a finalizer can run at any allocation.
-LOCK: "RLock" = _lock
+LOCK = cast("RLock", _Lock())
 # True for a caller from outside only if it is a finalizer or a signal handler that has cut into the accounting.
 is_locked: Callable[[], bool] = _lock._is_owned
 reset_lock: Callable[[], None] = _lock._at_fork_reinit
