@@ -13,7 +13,7 @@ setup(
     # greenpool/adapters is a link to adapters/, so that the package is whole in a clone too.
     packages=find_packages(include=["greenpool*"]),
     package_data={"greenpool": ["py.typed"]},
-    install_requires=["gevent>=24.10", "pymongo>=4.15", "zope.interface>=7"],
+    install_requires=["gevent>=24.10", "pymongo>=4.13,<4.21", "zope.interface>=7"],
     extras_require={
         "celery": ["celery>=5.5"],
         "django": ["django>=5.2", "psycopg>=3.2.4,<4"],

@@ -5,6 +5,7 @@ from traceback import walk_stack
 from typing import Any
 
 from eventlet import hubs, patcher, queue
+from eventlet.greenthread import GreenThread
 from eventlet.hubs.timer import Timer
 from eventlet.semaphore import Semaphore
 from greenlet import getcurrent, greenlet
@@ -62,7 +63,8 @@ class EventletRuntime:
         hubs.get_hub().schedule_call_global(0, lambda: worker.dead or worker.throw(error))
 
     def failed(self, ended: greenlet) -> bool:
-        return False  # a green thread raises its exception on into the hub, where the tracer sees it
+        # The tracer sees other exceptions, which go on into the hub, but a kill looks like a return.
+        return isinstance(ended, GreenThread) and bool(ended._exit_event.has_exception())
 
     def is_expired_wait(self, origin: greenlet) -> bool:
         frame = origin.gr_frame

@@ -7,7 +7,7 @@ from typing import Any
 
 from gevent import Greenlet, Timeout, get_hub, monkey, queue, spawn_raw, with_timeout
 from gevent.hub import Waiter
-from greenlet import greenlet
+from greenlet import GreenletExit, greenlet
 from zope.interface import implementer
 
 from greenpool.interfaces import IExpiringWaits, IRuntime
@@ -61,7 +61,7 @@ class GeventRuntime:
         self._loop.run_callback(lambda: worker.dead or worker.throw(error))
 
     def failed(self, ended: greenlet) -> bool:
-        return isinstance(ended, Greenlet) and not ended.successful()
+        return isinstance(ended, Greenlet) and (not ended.successful() or isinstance(ended.value, GreenletExit))
 
     def is_expired_wait(self, origin: greenlet) -> bool:
         frame = origin.gr_frame

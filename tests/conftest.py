@@ -7,8 +7,9 @@ import pytest
 import greenpool
 from greenpool._api.registry import registry
 from tests.support import GREEN, Factory, eventually
+from tools import tls
 from tools.postgres import Postgres
-from tools.servers import HOST, Redis, ReplicaSet
+from tools.servers import HOST, Mongod, Redis, ReplicaSet
 
 
 def pytest_collection_modifyitems(config, items):
@@ -49,6 +50,28 @@ def admin(mongo):
 
     with PlainClient(mongo.url, appname="admin") as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def guarded(tmp_path_factory):
+    """A MongoDB server that wants a password, and speaks TLS to those who ask for it."""
+    from tests.mongo.support import PlainClient
+
+    certificates = tls.issue(tmp_path_factory.mktemp("tls"))
+    with Mongod("--auth", *certificates.mongod_arguments()) as server:
+        server.run("createUser", "root", pwd="root-password", roles=["root"])
+        with PlainClient(server.url, username="root", password="root-password") as server.root:
+            server.ca_file = certificates.ca_file
+            yield server
+
+
+@pytest.fixture
+def add_user(guarded, name):
+    def add(user=name, password="first"):
+        guarded.root.admin.command("createUser", user, pwd=password, roles=["readWriteAnyDatabase"])
+        return {"username": user, "password": password}
+
+    return add
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ def test_clients_that_libraries_make_share_one_pool(mongo):
                 super().__init__(host=url)
 
         client, special = MongoClient(sys.argv[1]), Subclass(sys.argv[1])
-        assert client is greenpool.MongoClient(sys.argv[1]) and isinstance(client, Plain)
+        assert greenpool.get_pool(client) is greenpool.get_pool(sys.argv[1]) and isinstance(client, Plain)
         assert type(special) is Subclass and greenpool.get_pool(special) is greenpool.get_pool(client)
         with special:
             used = special.admin.command("hello")["connectionId"]

@@ -1,10 +1,15 @@
 """Ways to ask a real server what it sees."""
 
 import contextlib
+import threading
 
 import pymongo
+import pytest
 from pymongo import monitoring
 from pymongo.synchronous.mongo_client import MongoClient as PlainClient
+
+import greenpool
+from tests.support import eventually, spawn_linked
 
 __all__ = ["PlainClient"]
 
@@ -56,3 +61,25 @@ class Commands(monitoring.CommandListener):
 
     def named(self, name):
         return [event for event in self.events if event.command_name == name]
+
+
+def twins(test):
+    """Run a test on PyMongo's client and on ours, which must meet the same assertions."""
+    return pytest.mark.parametrize("make", [PlainClient, greenpool.MongoClient], ids=["pymongo", "greenpool"])(test)
+
+
+def spawn_and_fail(work, how):
+    """Run `work` in a greenlet that then raises or is killed. Returns what `work` did."""
+    done = []
+
+    def run():
+        done.append(work())
+        if how == "raise":
+            raise LookupError("meant to end this greenlet")
+        threading.Event().wait()
+
+    spawned = spawn_linked(run)
+    eventually(lambda: done)
+    spawned.kill()
+    eventually(lambda: spawned.dead)
+    return done.pop()

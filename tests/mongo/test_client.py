@@ -21,24 +21,27 @@ URL = "mongodb://127.0.0.1:1/shop"  # never connected to
 MONITORS = 2
 
 
-def test_it_is_a_real_client_and_the_one_behind_the_pool():
-    client = MongoClient(URL, suffix="reports")
+def key(*args, **options):
+    return get_pool(MongoClient(*args, **options))
+
+
+def test_it_is_a_real_client_over_the_pool_of_its_key():
+    client, pool = MongoClient(URL, suffix="reports"), get_pool(URL, suffix="reports")
     assert isinstance(client, PlainClient)
-    assert client is get_pool(URL, suffix="reports").client
-    assert get_pool(client).client is client
-    assert client is not MongoClient(URL)
+    assert get_pool(client) is get_pool(pool.client) is pool is not key(URL)
+    assert pool.client is pool.client is not client
     assert client.get_default_database().name == "shop"
-    assert MongoClient[dict](URL, suffix="reports") is client
+    assert get_pool(MongoClient[dict](URL, suffix="reports")) is pool
 
 
 def test_every_spelling_of_one_option_is_one_key():
-    client = MongoClient(URL, maxPoolSize=20, retryWrites=False)
-    assert client is MongoClient(URL, retrywrites="False", maxPoolSize="20")
-    assert client is MongoClient(URL, max_size=20, retryWrites=False, connect=False)
-    assert client is MongoClient(f" {URL.replace('mongodb', 'MongoDB')}?MAXPOOLSIZE=20&retryWrites=false\n")
-    assert client.options.pool_options.max_pool_size == 20
-    assert MongoClient("mongodb://a?appName=ann@laptop") is MongoClient("a", appname="ann@laptop")
-    assert MongoClient(["b:1", "A:1"]) is MongoClient("mongodb://a:1,b:1") is MongoClient("a,b", "1")
+    pool = key(URL, maxPoolSize=20, retryWrites=False)
+    assert pool is key(URL, retrywrites="False", maxPoolSize="20")
+    assert pool is key(URL, max_size=20, retryWrites=False, connect=False)
+    assert pool is key(f" {URL.replace('mongodb', 'MongoDB')}?MAXPOOLSIZE=20&retryWrites=false\n")
+    assert pool.client.options.pool_options.max_pool_size == 20
+    assert key("mongodb://a?appName=ann@laptop") is key("a", appname="ann@laptop")
+    assert key(["b:1", "A:1"]) is key("mongodb://a:1,b:1") is key("a,b", "1")
 
 
 @pytest.mark.parametrize(
@@ -52,8 +55,8 @@ def test_every_spelling_of_one_option_is_one_key():
     ],
 )
 def test_option_objects_count_by_value(make):
-    assert MongoClient(URL, **make()) is MongoClient(URL, **make())
-    assert MongoClient(URL, **make()) is not MongoClient(URL)
+    assert key(URL, **make()) is key(URL, **make())
+    assert key(URL, **make()) is not key(URL)
 
 
 def test_different_option_objects_are_different_keys():
@@ -90,10 +93,10 @@ def test_making_a_client_starts_nothing():
 def test_short_lived_callers_that_each_make_and_close_a_client_share_one(connect, admin, name):
     def visit(_):
         with connect(maxPoolSize=10) as client:
-            return id(client), connection_id(client)
+            return get_pool(client), connection_id(client)
 
     seen = [each for _ in range(10) for each in run_all(500 if GREEN else 30, visit)]
-    assert len({client for client, _ in seen}) == 1
+    assert len({pool for pool, _ in seen}) == 1
     assert len({connection for _, connection in seen}) <= 10
     assert server_connections(admin, name) <= 10 + MONITORS
 
@@ -139,7 +142,7 @@ def test_each_write_travels_on_its_own_keys_connection(connect, name):
 def test_a_lease_keeps_its_connection_to_itself(connect):
     client = connect(maxPoolSize=3)
     with get_pool(client).lease() as leased:
-        assert leased is client
+        assert leased is get_pool(client).client
         own = connection_id(client)
         assert own not in run_all(20, lambda _: connection_id(client))
         assert connection_id(client) == own
@@ -185,7 +188,7 @@ def test_a_subclass_has_an_instance_of_its_own_over_the_same_pool(mongo):
 @pytest.mark.parametrize("ending", ["close", "with", "last reference"])
 def test_a_client_that_is_not_persistent_really_closes(connect, admin, name, ending):
     client = connect(persistent=False)
-    assert client is not connect(persistent=False)
+    assert get_pool(client) is not get_pool(connect(persistent=False))
     client.admin.command("ping")
     assert server_connections(admin, name)
     if ending == "last reference":
@@ -249,6 +252,12 @@ def test_closing_does_not_wait_for_a_cursor(connect, name):
     Task(get_pool(things.database.client).close, timeout=100).result()
     with pytest.raises(pymongo.errors.PyMongoError):
         list(cursor)
+
+
+def test_a_client_that_has_had_time_to_connect_knows_its_servers(connect, admin):
+    client = connect()
+    client._driver.config.made_at -= 60
+    assert client.nodes == {admin.address}
 
 
 def test_a_key_that_has_slept_still_knows_its_servers(connect, admin, name):

@@ -44,7 +44,7 @@ def test_a_fork_with_writes_in_flight_and_queued_repeats_none(run, admin, name, 
         increment = lambda: things.update_one({{"_id": 0}}, {{"$inc": {{"n": 1}}}})
 
         def child():
-            assert connect() is client
+            assert greenpool.get_pool(connect()) is pool
             assert pool.stats().waiting == 0
             assert connection_id(client) not in parents
             things.insert_one({{"_id": "child"}})
@@ -125,7 +125,7 @@ def test_native_threads_with_hubs_of_their_own_share_the_key(run, first_user):
 
         def native(idle):
             try:
-                assert connect() is client
+                assert greenpool.get_pool(connect()) is pool
                 results.append({{connection_id(client) for _ in range(5)}})
             except BaseException:
                 traceback.print_exc()
@@ -153,8 +153,9 @@ def test_native_threads_with_hubs_of_their_own_share_the_key(run, first_user):
 def test_what_a_thread_drops_before_its_hub_stops_is_cleaned_up_by_another(run):
     run(
         """
-        import pymongo
+        import logging, pymongo
         from greenpool.runtime import thread
+        logging.disable(logging.WARNING)
         things.insert_many({{"_id": number}} for number in range(10))
         finished, hold = [], thread.allocate_lock()
         hold.acquire()

@@ -7,7 +7,7 @@ from pymongo.driver_info import DriverInfo
 from pymongo.errors import ConfigurationError
 
 from greenpool import MongoClient
-from tests.mongo.support import server_connections
+from tests.mongo.support import server_connections, twins
 from tests.support import eventually
 from tools.servers import HOST
 
@@ -64,3 +64,11 @@ def test_a_key_wakes_while_dns_is_down_and_keeps_its_metadata(records, admin, na
     dns.resolver.resolve.zone.clear()
     assert client.admin.command("ping")["ok"]
     assert client.options.pool_options.metadata["driver"]["name"].endswith("|library")
+
+
+@twins
+def test_srv_max_hosts_limits_the_seeds(make, records, mongo):
+    dns.resolver.resolve.zone["cluster.greenpool.test", "TXT"] = '"authSource=admin"'
+    with make(f"{URL}&srvMaxHosts=2") as client:
+        assert client.admin.command("ping")["ok"]
+        assert client.topology_description.srv_max_hosts == 2

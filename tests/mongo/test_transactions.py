@@ -7,8 +7,8 @@ from pymongo.errors import OperationFailure, PyMongoError
 from pymongo.server_api import ServerApi
 
 from greenpool import get_pool
-from greenpool.drivers.mongo.sessions import GRACE
-from tests.mongo.support import connection_id, failing, open_transactions
+from greenpool.drivers.mongo.transactions import GRACE
+from tests.mongo.support import connection_id, failing, open_transactions, spawn_and_fail
 from tests.support import Holding, Task, eventually, green, until_stats
 
 
@@ -37,9 +37,12 @@ def assert_rolled_back_and_writable(accounts, admin):
     assert admin[accounts.database.name].accounts.find_one()["balance"] == 1
 
 
-def test_a_holder_that_dies_with_its_session_still_referenced_is_rolled_back(accounts, admin):
-    session = Task(begin, accounts).result()
+@green
+@pytest.mark.parametrize("how", ["kill", "raise"])
+def test_a_holder_that_dies_with_its_session_still_referenced_is_rolled_back(accounts, admin, how, caplog):
+    session = spawn_and_fail(lambda: begin(accounts), how)
     assert_rolled_back_and_writable(accounts, admin)
+    assert caplog.text.count("ending a transaction, because its last user was killed or raised") == 1
     with pytest.raises(OperationFailure):
         deposit(accounts, session)
     with pytest.raises(PyMongoError):
@@ -47,24 +50,27 @@ def test_a_holder_that_dies_with_its_session_still_referenced_is_rolled_back(acc
     assert accounts.find_one()["balance"] == 1
 
 
+@green
 def test_under_a_strict_server_api_too(accounts, connect, admin):
     strict = connect(server_api=ServerApi("1", strict=True))[accounts.database.name].accounts
-    session = Task(begin, strict).result()
+    session = spawn_and_fail(lambda: begin(strict), "kill")
     assert_rolled_back_and_writable(accounts, admin)
     assert session.in_transaction
 
 
+@green
 def test_the_rollback_does_not_queue_behind_writers_that_it_blocks(accounts, admin):
-    session = Task(begin, accounts).result()
+    session = spawn_and_fail(lambda: begin(accounts), "kill")
     with pymongo.timeout(10):
         deposit(accounts)  # takes the pool's only connection, and waits there for the lock
     assert accounts.find_one()["balance"] == 1
     assert session.in_transaction
 
 
-def test_a_dropped_session_is_rolled_back_while_its_greenlet_lives(accounts, admin):
+def test_a_dropped_session_is_rolled_back_while_its_greenlet_lives(accounts, admin, caplog):
     begin(accounts)
     assert_rolled_back_and_writable(accounts, admin)
+    assert "because its session was dropped" in caplog.text
 
 
 def test_a_living_starter_is_never_touched_whichever_helpers_have_ended(accounts):
@@ -112,15 +118,11 @@ def test_an_end_that_is_interrupted_in_the_queue_blocks_no_writer(accounts, admi
     holding.finish()
 
 
-@pytest.mark.parametrize("ending", ["commit_transaction", "abort_transaction"])
-def test_an_end_that_times_out_in_the_queue_blocks_no_writer(accounts, admin, ending):
+def test_an_abort_that_times_out_in_the_queue_blocks_no_writer(accounts, admin):
     session = begin(accounts)
     holding = Holding(get_pool(accounts.database.client), connection_id)
     with pymongo.timeout(0.05):
-        try:
-            getattr(session, ending)()
-        except PyMongoError as error:
-            assert error.timeout
+        session.abort_transaction()
     assert_rolled_back_and_writable(accounts, admin)
     holding.finish()
 

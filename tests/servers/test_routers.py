@@ -6,6 +6,7 @@ import pytest
 
 import greenpool
 from greenpool import MongoClient, get_pool
+from tests.mongo.support import PlainClient, failing, spawn_and_fail
 from tests.support import Task, eventually, run_all, until_stats
 from tools.servers import HOST, sharded_cluster
 
@@ -45,11 +46,18 @@ def test_leases_and_transactions_over_two_routers_do_not_deadlock(things):
     assert pool.stats().open <= 4
 
 
+def begin(things):
+    session = things.database.client.start_session()
+    session.start_transaction()
+    things.update_one({}, {"$inc": {"n": 5}}, session=session)
+    return session
+
+
 def test_an_abandoned_transaction_is_ended_through_its_router(things):
     things.insert_one({"_id": 1, "n": 0})
-    session = things.database.client.start_session()
-    Task(lambda: (session.start_transaction(), things.update_one({}, {"$inc": {"n": 5}}, session=session))).result()
+    session = spawn_and_fail(lambda: begin(things), "kill")
     assert Task(things.find_one_and_update, {}, {"$inc": {"n": 1}}).result()["n"] == 0
+    assert session.in_transaction
 
 
 def test_leases_over_two_routers_do_not_deadlock_under_a_cap(things):
@@ -87,7 +95,7 @@ def balanced(routers, name):
 
     with socket.create_server((HOST, 0)) as listener:
         accepting = Task(accept)
-        client = MongoClient(HOST, listener.getsockname()[1], loadBalanced=True, maxPoolSize=2)
+        client = MongoClient(HOST, listener.getsockname()[1], loadBalanced=True, maxPoolSize=2, appname=name)
         client[name].things.insert_many({} for _ in range(20))
         yield client[name].things
         accepting.interrupt()
@@ -107,8 +115,18 @@ def test_behind_a_load_balancer_cursors_and_transactions_keep_their_connections(
 
 
 def test_behind_a_load_balancer_an_abandoned_transaction_frees_its_connection(balanced):
-    session = balanced.database.client.start_session()
-    Task(lambda: (session.start_transaction(), balanced.insert_one({}, session=session))).result()
+    session = spawn_and_fail(lambda: begin(balanced), "kill")
     until_stats(get_pool(balanced.database.client), in_use=0)
     session.end_session()
-    assert balanced.count_documents({}) == 20
+    assert balanced.count_documents({"n": 5}) == 0
+
+
+def test_ending_a_session_survives_the_closing_of_its_pinned_connection(balanced, routers, name):
+    session = begin(balanced)
+    stall = {"times": 1, "blockConnection": True, "blockTimeMS": 1500}
+    with PlainClient(routers[0].url) as admin, failing(admin, name, ["abortTransaction"], **stall) as entered:
+        ending = Task(session.end_session)
+        entered()
+        session._abandon("the pool must close its connection now")
+        ending.result()
+    assert balanced.count_documents({"n": 5}) == 0

@@ -68,7 +68,7 @@ def test_an_unused_key_gives_everything_up_and_a_kept_client_still_works(server,
         eventually(lambda: census.greenlets() <= before)
     eventually(lambda: (gc.collect(), list(greenpool.stats()))[1] == [get_pool(kept).key])
     assert connection_id(kept)
-    assert MongoClient(server.url, suffix="kept", **options) is kept
+    assert greenpool.get_pool(server.url, suffix="kept", **options) is greenpool.get_pool(kept)
 
 
 def test_a_new_suffix_for_each_request_stays_bounded(server):

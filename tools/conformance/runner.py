@@ -46,8 +46,8 @@ class BarePool(MongoClient):
         super().__init__(*args, **options)
         self._driver.config.template._topology_settings._monitor_class = _monitor_class
         view = self._get_topology()
-        (server,) = view._local.deployment.servers.values()
-        pool = view._local.pool_for(server)
+        (server,) = view._deployment.servers.values()
+        pool = view._pools.pool_for(server)
         by_hand = SimpleNamespace(checkout=pool.checkout, checkin=pool.checkin)
         by_hand.ready, by_hand.reset, by_hand.close = server.ready, server.reset, server.close
         servers = {server.address: SimpleNamespace(pool=by_hand)}

@@ -1,5 +1,8 @@
 """The MongoDB driver. PyMongo discovers, authenticates and speaks; greenpool counts the connections."""
 
-from greenpool.drivers.mongo import seam
+import pymongo
 
-seam.verify()
+from greenpool.drivers import seams
+from greenpool.drivers.mongo.uses import NEWEST, OLDEST, USES
+
+seams.require("PyMongo", pymongo.version, OLDEST, NEWEST, USES)

@@ -6,21 +6,26 @@ import copy
 import os
 import sys
 import weakref
-from typing import Any
+from collections.abc import Mapping
+from itertools import chain
+from ssl import SSLContext
+from typing import Any, cast
 
 from pymongo import monitoring
-from pymongo.client_options import _parse_ssl_options
+from pymongo.auth_shared import MongoCredential
+from pymongo.client_options import _parse_credentials, _parse_ssl_options
 from pymongo.driver_info import DriverInfo
 from pymongo.errors import ConfigurationError
 from pymongo.synchronous.collection import Collection
 from pymongo.synchronous.database import Database
 from pymongo.synchronous.mongo_client import MongoClient
+from pymongo.synchronous.settings import TopologySettings
 
+from greenpool.drivers.credentials import Login
 from greenpool.drivers.mongo import patching, seam
-from greenpool.drivers.mongo.credentials import RotatingCredentials
 from greenpool.drivers.mongo.options import Target, settings_as_keywords
 from greenpool.multiplex import compare_by_identity, fingerprint
-from greenpool.runtime import after_fork
+from greenpool.runtime import after_fork, monotonic
 from greenpool.settings import UNLIMITED, Settings
 
 # Their `==` ignores their credentials.
@@ -41,7 +46,12 @@ _PER_KEY = frozenset(
 _MONITOR_LISTENERS = (monitoring.ServerListener, monitoring.TopologyListener, monitoring.ServerHeartbeatListener)
 
 
-class Template(MongoClient[Any]):
+def surroundings() -> tuple[object, ...]:
+    """What PyMongo reads when a client is made, apart from its arguments. A config keeps those listeners alive."""
+    return os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"), *map(id, chain(*monitoring._LISTENERS))
+
+
+class Template(seam.Client):
     """PyMongo's own client, stopped after it has read its options. It has no topology."""
 
     def _init_background(self, old_pid: int | None = None) -> None:
@@ -51,23 +61,28 @@ class Template(MongoClient[Any]):
 class SharedConfig:
     def __init__(self, target: Target, settings: Settings, shared: bool) -> None:
         self.target = target
-        self.keywords = target.keywords | settings_as_keywords(settings)
+        self.made_at = monotonic()
+        self.keywords = cast(dict[str, Any], target.keywords | settings_as_keywords(settings))
         if "auto_encryption_opts" in self.keywords and settings.max_size == UNLIMITED:
             # With no limit PyMongo would fetch keys through the caller's own pool, which may be under a cap.
             self.keywords["maxpoolsize"] = sys.maxsize
         self._appended: list[DriverInfo] = []
         self._resolved = False
-        self.credentials = target.credentials and RotatingCredentials(target.credentials)
+        self._parsed: tuple[Login, MongoCredential | None] | None = None
         patching.check_tls(self.keywords, target.is_srv)
         self._adopt(self._make_template())
         self.sessions = seam.ServerSessionPool()
-        self.cluster_time: Any = None
-        listeners = self.keywords.get("event_listeners", ())
-        self._monitor_listeners = [each for each in listeners if isinstance(each, _MONITOR_LISTENERS)]
+        self.cluster_time: Mapping[str, Any] | None = None
+        listeners = self.keywords.get("event_listeners") or []
+        given = [each for each in listeners if isinstance(each, _MONITOR_LISTENERS)]
+        self._monitor_listeners = monitoring._EventListeners(given)  # it adds those that are registered
+        self._registered = list(chain(*monitoring._LISTENERS))
+        self.has_monitor_listeners = any(isinstance(each, _MONITOR_LISTENERS) for each in given + self._registered)
+        self.has_pool_listeners = bool((every := self.pool_options._event_listeners) and every.enabled_for_cmap)
         watched = {option: value for option, value in target.values.items() if option not in _PER_KEY}
         seeds = target.url.rpartition("/")[0]
         self.monitoring = fingerprint(
-            (seeds, watched, settings.connect_timeout, self._monitor_listeners, None if shared else os.urandom(16))
+            (seeds, watched, settings.connect_timeout, given, surroundings(), None if shared else os.urandom(16))
         )
         _every.add(self)
 
@@ -75,18 +90,35 @@ class SharedConfig:
         keywords = dict(self.keywords)
         # Given this option, the constructor would make further clients and start them.
         keywords.pop("auto_encryption_opts", None)
-        if self.credentials:
-            keywords |= {"username": "-", "password": "-"}
+        if self.target.credentials:
+            keywords |= {"username": "-", "password": "-"}  # each connection gets its own
         return Template(self.target.url, connect=False, **keywords)
 
     def _adopt(self, template: Template) -> None:
-        options: Any = template.options
-        options._ClientOptions__auto_encryption_opts = self.keywords.get("auto_encryption_opts")
-        if self.credentials:
-            self.credentials.apply(template)
+        seam.replace(template.options, auto_encryption_opts=self.keywords.get("auto_encryption_opts"))
         for driver_info in self._appended:
             template.append_metadata(driver_info)
-        self.template, self.pool_options = template, options.pool_options
+        self.template, self.pool_options = template, template.options.pool_options
+        self.client_id = template._topology_settings._topology_id
+
+    @property
+    def logs_in(self) -> bool:
+        return self.pool_options._credentials is not None
+
+    def credentials_for(self, login: Login) -> MongoCredential | None:
+        """While the login stays the same so does this object, in which PyMongo keeps its derived keys."""
+        parsed, template = self._parsed, self.template
+        if parsed is None or parsed[0] != login:
+            credentials = _parse_credentials(*login, template._default_database_name, template.options._options)
+            parsed = self._parsed = (login, credentials)
+        return parsed[1]
+
+    def receive_cluster_time(self, cluster_time: Mapping[str, Any] | None) -> None:
+        """Not shared between users: a cluster time that a privileged one received unsigned is refused from others."""
+        if cluster_time:
+            known = self.cluster_time
+            if not known or cluster_time["clusterTime"] > known["clusterTime"]:
+                self.cluster_time = cluster_time
 
     def append_metadata(self, driver_info: DriverInfo) -> None:
         if driver_info not in self._appended:
@@ -105,23 +137,19 @@ class SharedConfig:
         self._adopt(template)
         self._resolved = True
 
-    def read_tls_files(self) -> Any:
+    def read_tls_files(self) -> SSLContext | None:
         """Make a new TLS context for new connections, and return it."""
         context, _ = _parse_ssl_options(self.template.options._options, True)
-        set_tls_context(self.pool_options, context)
-        return context
+        seam.replace(self.pool_options, ssl_context=context)
+        return cast(SSLContext | None, context)
 
-    def monitor_settings(self) -> Any:
+    def monitor_settings(self) -> TopologySettings:
         """The topology's settings, with nothing in them that belongs to one key."""
-        settings: Any = copy.copy(self.template._topology_settings)
-        options = settings._pool_options = copy.copy(settings._pool_options)
-        options._PoolOptions__credentials = None
-        options._PoolOptions__event_listeners = monitoring._EventListeners(self._monitor_listeners)
+        settings = copy.copy(self.template._topology_settings)
+        settings._pool_options = seam.replaced(
+            settings.pool_options, credentials=None, event_listeners=self._monitor_listeners
+        )
         return settings
-
-
-def set_tls_context(pool_options: Any, context: Any) -> None:
-    pool_options._PoolOptions__ssl_context = context
 
 
 _every: weakref.WeakSet[SharedConfig] = weakref.WeakSet()

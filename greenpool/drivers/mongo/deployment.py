@@ -2,61 +2,68 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from ssl import SSLContext
+from typing import Protocol
 
-from greenlet import getcurrent, greenlet
-from pymongo import _csot
-from pymongo.errors import ServerSelectionTimeoutError
-from pymongo.synchronous.pool import Pool as PyMongoPool
-from pymongo.synchronous.topology import Topology
+from bson import ObjectId
+from pymongo.errors import (
+    ConnectionFailure,
+    InvalidOperation,
+    OperationFailure,
+    ServerSelectionTimeoutError,
+    _OperationCancelled,
+)
+from pymongo.helpers_shared import _NOT_PRIMARY_CODES
+from pymongo.pool_options import PoolOptions
+from pymongo.synchronous.server import Server
+from pymongo.synchronous.settings import TopologySettings
+from pymongo.synchronous.topology import Topology, _ErrorContext  # type: ignore[attr-defined]
+from pymongo.topology_description import TopologyDescription
 
 from greenpool.drivers.mongo import monitors, seam
-from greenpool.drivers.mongo.config import SharedConfig, set_tls_context
+from greenpool.drivers.mongo.config import SharedConfig
+from greenpool.errors import PoolError
 from greenpool.multiplex import LOCK
-from greenpool.runtime import (
-    BackgroundCall,
-    ChangeNotifier,
-    HubContext,
-    monotonic,
-    patched_runtime,
-    poll,
-    sever,
-    sever_worker,
-)
+from greenpool.runtime import BackgroundCall, ChangeNotifier, HubContext, monotonic, patched_runtime, poll
 from greenpool.settings import UNLIMITED
-
-if TYPE_CHECKING:
-    from greenpool.drivers.mongo.local import MongoLocalPool
-    from greenpool.drivers.mongo.server_pool import ServerPool
 
 _generations = itertools.count(step=1 << 32)
 
 
-class MonitorPool(PyMongoPool):
-    """PyMongo's own pool, for a monitor, with a record of what a forked child must cut off."""
+class Follower(Protocol):
+    """One key's pool for one server."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.opened: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self.connecting: greenlet | None = None
+    def ready(self) -> None: ...
 
-    def connect(self, handler: Any = None) -> Any:
-        try:
-            self.connecting = getcurrent()
-            connection = super().connect(handler)
-            self.opened[connection.id] = connection
-        finally:
-            self.connecting = None
-        return connection
+    def cleared(self, announce: bool, service_id: ObjectId | None, interrupt: bool) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Member(Protocol):
+    """One key's pools."""
+
+    is_eager: bool  # it wants one for each server, not only for those that it chooses
+
+    def pool_for(self, server: ServerState) -> Follower: ...
+
+
+def concerns_server(error: BaseException) -> bool:
+    """One key's wrong password, full pool or closed connection says nothing about the server."""
+    if isinstance(error, OperationFailure):
+        return error.code in _NOT_PRIMARY_CODES
+    return isinstance(error, ConnectionFailure) and not isinstance(error, PoolError | _OperationCancelled)
 
 
 class ServerState:
     """What the topology takes for a server's pool. It passes each change on to every key's real one."""
 
-    def __init__(self, deployment: Deployment, address: Any, options: Any) -> None:
+    def __init__(self, deployment: Deployment, address: seam.Address, options: PoolOptions) -> None:
         self.address = address
         self.opts = options
         self.gen = seam.PoolGeneration()
@@ -64,14 +71,14 @@ class ServerState:
         self.gen._generation = next(_generations)
         self.is_ready = self.closed = False
         self.is_writable: bool | None = None
-        self.pools: dict[ServerPool, None] = {}
-        self._deployment = deployment
+        self.pools: dict[Follower, None] = {}
+        self.deployment = deployment
         deployment.servers[address] = self
-        for local in list(deployment.local_pools):
-            if local.is_eager:
-                local.pool_for(self)
+        for member in list(deployment.members):
+            if member.is_eager:
+                member.pool_for(self)
 
-    def stale_generation(self, generation: int, service_id: object) -> bool:
+    def stale_generation(self, generation: int, service_id: ObjectId | None) -> bool:
         return bool(self.gen.stale(generation, service_id))
 
     def update_is_writable(self, is_writable: bool | None) -> None:
@@ -86,7 +93,7 @@ class ServerState:
         for pool in pools:
             pool.ready()
 
-    def reset(self, service_id: object = None, interrupt_connections: bool = False) -> None:
+    def reset(self, service_id: ObjectId | None = None, interrupt_connections: bool = False) -> None:
         with LOCK:
             if self.closed:
                 return
@@ -101,8 +108,8 @@ class ServerState:
         with LOCK:
             self.closed, self.is_ready = True, False
             self.gen.inc(None)
-            if self._deployment.servers.get(self.address) is self:
-                del self._deployment.servers[self.address]
+            if self.deployment.servers.get(self.address) is self:
+                del self.deployment.servers[self.address]
         for pool in list(self.pools):
             pool.close()
 
@@ -114,21 +121,25 @@ class SharedTopology(Topology):
     only monitors and workers ever take this topology's.
     """
 
-    def __init__(self, settings: Any, changed: ChangeNotifier, is_green: bool) -> None:
+    def __init__(self, settings: TopologySettings, changed: ChangeNotifier) -> None:
         super().__init__(settings)
-        self._is_green = is_green
-        self.snapshot: tuple[Any, dict[Any, Any]] = (self._description, {})
+        self.snapshot: tuple[TopologyDescription, dict[seam.Address, Server]] = (self._description, {})
         self.changed = changed
 
     def has_heard_from_all(self) -> bool:
         servers = self.snapshot[0].server_descriptions().values()
         return all(server.is_server_type_known or server.error for server in servers)
 
+    def has_lost_a_monitor(self) -> bool:
+        """A signal handler can raise in one, which ends it."""
+        return not self._settings.load_balanced and not all(map(monitors.is_running, monitors.server_monitors(self)))
+
+    def restart_monitors(self) -> None:
+        with contextlib.suppress(InvalidOperation):  # it has been closed since
+            self.open()
+
     def _update_servers(self) -> None:
         super()._update_servers()
-        if self._is_green:
-            for monitor in monitors.monitors_of(self):
-                monitors.skip_at_exit(monitor)
         self.snapshot = (self._description, dict(self._servers))
         self.changed.notify_all()
 
@@ -139,10 +150,10 @@ class Deployment:
         self.identity = config.monitoring
         self.topology: SharedTopology | None = None
         self.changed = ChangeNotifier(hub)
-        self.local_pools: dict[MongoLocalPool, None] = {}
-        self.servers: dict[Any, ServerState] = {}
+        self.members: dict[Member, None] = {}
+        self.servers: dict[seam.Address, ServerState] = {}
         self.due = UNLIMITED  # when it closes, if no key has come back
-        self._monitor_pools: weakref.WeakSet[MonitorPool] = weakref.WeakSet()
+        self._monitor_pools: weakref.WeakSet[monitors.MonitorPool] = weakref.WeakSet()
         self._calls: weakref.WeakKeyDictionary[object, BackgroundCall] = weakref.WeakKeyDictionary()
         self._closed = False
 
@@ -158,36 +169,48 @@ class Deployment:
             call = self._calls.get(subject)
             if call is None or call.error is not None:
                 call = self._calls[subject] = BackgroundCall(self.hub, work)
-        remaining = _csot.remaining()
+        remaining = seam.time_left()
         if not call.wait(UNLIMITED if remaining is None else remaining):
             raise ServerSelectionTimeoutError("timed out while looking for the deployment's servers")
 
     def _start(self, config: SharedConfig) -> None:
         settings = config.monitor_settings()
-        settings._pool_class = self._make_pool
-        topology = self.topology = SharedTopology(settings, self.changed, is_green=self.hub.thread is not None)
+        vars(settings).update(
+            _pool_class=self._make_pool, _monitor_class=partial(monitors.make_monitor, self.hub, settings.monitor_class)
+        )
+        topology = self.topology = SharedTopology(settings, self.changed)
+        monitors.adapt(self.hub, topology)
         topology.open()
         if self._closed:
             topology.close()
 
-    def _make_pool(self, address: Any, options: Any, is_sdam: bool = False, client_id: Any = None) -> object:
+    def _make_pool(
+        self, address: seam.Address, options: PoolOptions, is_sdam: bool = False, client_id: ObjectId | None = None
+    ) -> object:
         if not is_sdam:
             return ServerState(self, address, options)
-        pool = MonitorPool(address, options, is_sdam=True, client_id=client_id)
+        pool = monitors.MonitorPool(self.hub, address, options, client_id)
         self._monitor_pools.add(pool)
         return pool
 
-    def use_tls_context(self, context: Any) -> None:
-        if self.topology is not None:
-            set_tls_context(self.topology._settings.pool_options, context)
-        for pool in list(self._monitor_pools):
-            set_tls_context(pool.opts, context)
-            forget_tls_session(pool)
+    def report(self, address: seam.Address, context: _ErrorContext) -> None:
+        """Tell the topology of an error, if it says something about the server. This blocks."""
+        if self.topology is not None and concerns_server(context.error):
+            BackgroundCall(self.hub, partial(self.topology.handle_error, address, context)).wait()
 
-    def part(self, local: MongoLocalPool, linger: float) -> bool:
+    def use_tls_context(self, context: SSLContext) -> None:
+        if self.topology is not None:
+            seam.replace(self.topology._settings.pool_options, ssl_context=context)
+        for pool in list(self._monitor_pools):
+            pool.use_tls_context(context)
+        for server in list(self.servers.values()):
+            for follower in list(server.pools):
+                monitors.forget_tls_session(follower)
+
+    def part(self, member: Member, linger: float) -> bool:
         """Let a key go. Returns True if it was the last, and the caller must now `stop` this deployment."""
-        self.local_pools.pop(local, None)
-        if self.local_pools or self._closed:
+        self.members.pop(member, None)
+        if self.members or self._closed:
             return False
         self.due = monotonic() + linger
         if not linger:
@@ -203,7 +226,7 @@ class Deployment:
         self.evict()
 
     def evict(self) -> None:
-        if not self.local_pools and not self._closed:
+        if not self.members and not self._closed:
             self._withdraw()
             self.hub.or_current().spawn(self.stop)
 
@@ -233,25 +256,17 @@ class Deployment:
         for server in self.servers.values():
             server.closed = True
         for pool in list(self._monitor_pools):
-            sever([connection.conn for connection in list(pool.opened.values())])
-            if pool.connecting is not None:
-                sever_worker(pool.connecting)
-
-
-def forget_tls_session(pool: Any) -> None:
-    """A session can only be resumed with the context that made it."""
-    if getattr(pool, "_ssl_session_cache", None):
-        pool._ssl_session_cache = [None]
+            pool.cut_off()
 
 
 _deployments: dict[tuple[HubContext, str], Deployment] = {}
 
 
-def join(local: MongoLocalPool, config: SharedConfig) -> Deployment:
-    """The deployment for a new local. The caller holds LOCK."""
-    place = (local.hub, config.monitoring.digest)
-    deployment = _deployments.get(place) or Deployment(local.hub, config)
-    local.hub.maintained[deployment] = deployment.local_pools[local] = None
+def join(member: Member, hub: HubContext, config: SharedConfig) -> Deployment:
+    """The deployment for a key that wakes. The caller holds LOCK."""
+    place = (hub, config.monitoring.digest)
+    deployment = _deployments.get(place) or Deployment(hub, config)
+    hub.maintained[deployment] = deployment.members[member] = None
     _deployments[place] = deployment
     deployment.due = UNLIMITED
     return deployment

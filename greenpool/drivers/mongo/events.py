@@ -1,13 +1,12 @@
 """The pool events and debug logs that PyMongo's own pool would give."""
 
 import logging
-from typing import Any
 
 from pymongo.errors import WaitQueueTimeoutError
 from pymongo.logger import _CONNECTION_LOGGER, _debug_log, _verbose_connection_error_reason
 from pymongo.logger import _ConnectionStatusMessage as Message
 from pymongo.monitoring import ConnectionCheckOutFailedReason as Failed
-from pymongo.monitoring import ConnectionClosedReason
+from pymongo.monitoring import ConnectionClosedReason, _EventListeners
 
 from greenpool.drivers.mongo import seam
 from greenpool.errors import PoolClosed
@@ -21,12 +20,12 @@ class Events:
 
     __slots__ = ("_address", "_client_id", "listeners")
 
-    def __init__(self, address: Any, listeners: Any, client_id: object) -> None:
+    def __init__(self, address: seam.Address, listeners: _EventListeners | None, client_id: object) -> None:
         self._address = address
         self._client_id = client_id
         self.listeners = listeners if listeners is not None and listeners.enabled_for_cmap else None
 
-    def _emit(self, event: str, args: tuple[Any, ...], message: Message, **fields: object) -> None:
+    def _emit(self, event: str, args: tuple[object, ...], message: Message, **fields: object) -> None:
         if self.listeners is not None:
             getattr(self.listeners, f"publish_{event}")(self._address, *args)
         if is_logged(logging.DEBUG):

@@ -1,32 +1,28 @@
 """The `mongodb://` and `mongodb+srv://` schemes."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Mapping
+from typing import cast
 
 from zope.interface import implementer
 
-from greenpool.drivers.mongo import options as mongo_options
-from greenpool.drivers.mongo.config import config_for
-from greenpool.drivers.mongo.driver import MongoDriver
+from greenpool.drivers.mongo import config, mocks
+from greenpool.drivers.mongo.client import recipe_for
 from greenpool.interfaces import IScheme, Recipe
 
 DEFAULT_PORT = 27017
 
 
-def recipe_for(
-    host: str | Sequence[str], port: int | str, options: Mapping[str, Any], settings: Mapping[str, Any]
-) -> Recipe:
-    target, normal = mongo_options.read(host, port, options, settings)
-    return Recipe(
-        label=target.url.removesuffix("/"),
-        identity=(target.url, target.values, target.credentials, target.batch),
-        settings=normal,
-        make_driver=lambda digest: MongoDriver(config_for(target, normal, digest)),
-    )
+def _surroundings() -> object:
+    return config.surroundings(), id(mocks.current())
 
 
 @implementer(IScheme)
 class MongoScheme:
-    def parse(self, url: str, options: Mapping[str, Any], settings: Mapping[str, Any]) -> Recipe:
+    def parse(self, url: str, options: Mapping[str, object], settings: Mapping[str, object]) -> Recipe:
         rest = dict(options)
-        return recipe_for(url, rest.pop("port", None) or DEFAULT_PORT, rest, settings)
+        recipe = recipe_for(url, cast(int, rest.pop("port", None) or DEFAULT_PORT), rest, settings)
+        if (mock := mocks.current()) is not None:
+            driver = mocks.MockDriver(mock, url, options)
+            recipe = dataclasses.replace(recipe, identity=(recipe.identity, id(mock)), make_driver=lambda _: driver)
+        return dataclasses.replace(recipe, surroundings=_surroundings)

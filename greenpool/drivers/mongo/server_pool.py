@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Iterator
 from logging import DEBUG
-from os import getpid
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Protocol, cast
 
-import pymongo
+from bson import ObjectId
 from bson.errors import BSONError
-from pymongo import _csot
+from pymongo._csot import TIMEOUT
 from pymongo.errors import OperationFailure, PyMongoError
-from pymongo.helpers_shared import _NOT_PRIMARY_CODES
 from pymongo.monitoring import ConnectionClosedReason
-from pymongo.synchronous.pool import Pool as PyMongoPool
+from pymongo.synchronous.client_session import ClientSession
 from pymongo.synchronous.topology import _ErrorContext  # type: ignore[attr-defined]
 
+from greenpool.drivers.credentials import Login
 from greenpool.drivers.mongo import reservation, seam
-from greenpool.drivers.mongo.deployment import ServerState
+from greenpool.drivers.mongo.config import SharedConfig
+from greenpool.drivers.mongo.connection import Connection, Connector
+from greenpool.drivers.mongo.deployment import ServerState, concerns_server
 from greenpool.drivers.mongo.errors import MongoPoolClosed
 from greenpool.drivers.mongo.events import Events, is_logged
+from greenpool.drivers.mongo.sessions import Session, is_inherited
+from greenpool.drivers.mongo.transactions import Transactions
 from greenpool.multiplex import (
     LOCK,
     Asleep,
@@ -28,18 +32,16 @@ from greenpool.multiplex import (
     DeferredConnectError,
     FatalConnectError,
     Reason,
+    SharedLocalPool,
     SocketCheckout,
 )
-from greenpool.runtime import INHERITED, current_state, monotonic, pristine
+from greenpool.runtime import INHERITED, current_state, monotonic
 from greenpool.settings import UNLIMITED
-
-if TYPE_CHECKING:
-    from greenpool.drivers.mongo.local import MongoLocalPool
 
 AFTER_REFUSAL = 0.25  # between attempts with a password that the server has just refused
 ROTATION = 10.0  # connections with superseded credentials retire over this long
+PINNED_BY = "a cursor or a transaction"
 
-_select = pristine("select")
 _REASONS = {
     Reason.BROKEN: ConnectionClosedReason.ERROR,
     Reason.IDLE: ConnectionClosedReason.IDLE,
@@ -48,51 +50,77 @@ _REASONS = {
 }
 
 
-def _is_quiet(connection: Any) -> bool:
-    """An idle socket has something to read only when the server has closed it. A patched poll would yield."""
-    if connection.closed:
-        return False
-    poller = _select.poll()
-    poller.register(connection.conn.get_conn.fileno(), _select.POLLIN)
-    return not poller.poll(0)
-
-
-def _close(connection: Any, reason: Reason) -> None:
+def _close(connection: Connection, reason: Reason) -> None:
     connection.close_conn(_REASONS[reason])
 
 
-class ServerPool(PyMongoPool):
-    def __init__(self, local: MongoLocalPool, server: ServerState) -> None:
-        config = local.config
-        client_id = config.template._topology_settings._topology_id
-        self.local, self.server = local, server
-        super().__init__(server.address, config.pool_options, client_id=client_id)
-        # Of PyMongo's pool only `connect` is left, which never yields while it holds this lock.
-        self.lock: Any = LOCK
-        self.conns: Any = ()
-        del self.size_cond, self._max_connecting_cond
+class Handler(Protocol):
+    """PyMongo's record of one operation."""
+
+    client: seam.Client
+    session: ClientSession | None
+
+    def handle(self, kind: type[BaseException] | None, error: BaseException, /) -> None: ...
+
+
+class ServerPools:
+    """One key's pools in one hub."""
+
+    def __init__(self, local: SharedLocalPool, config: SharedConfig, capped: bool) -> None:
+        self.local, self.config, self.capped = local, config, capped
+        self.transactions = Transactions(local.hub, local.name)
+        self.by_server: dict[ServerState, ServerPool] = {}
+        self.selections: dict[int, None] = {}  # of a server, by callers who have no connection yet
+        self.is_eager = False
+
+    def __iter__(self) -> Iterator[ServerPool]:
+        return iter(list(self.by_server.values()))
+
+    def pool_for(self, server: ServerState) -> ServerPool:
+        pool = self.by_server.get(server)
+        if pool is None:
+            made = ServerPool(self, server)  # it calls listeners, which may yield
+            with LOCK:
+                pool = self.by_server.setdefault(server, made)
+                if pool is not made:
+                    return pool
+                pool.attach()
+                ready = server.is_ready
+                if server.closed or (self.local.closing and not self.local.has_unfinished_work()):
+                    pool.queue.close()
+                    del server.pools[pool], self.by_server[server]
+            if ready:
+                pool.ready()
+        return pool
+
+
+class ServerPool(Connector):
+    def __init__(self, siblings: ServerPools, server: ServerState) -> None:
+        self.siblings, self.server = siblings, server
+        self.local, self.transactions = siblings.local, siblings.transactions
+        super().__init__(server.address, siblings.config)
         self.gen = server.gen
-        self.events = Events(server.address, self.opts._event_listeners, client_id)
+        self.events = Events(server.address, self.opts._event_listeners, self.config.client_id)
         self.pinned: dict[int, SocketCheckout] = {}
         self._refused_at = -UNLIMITED
-        self._credentials: object = None
+        self._login: Login | None = None
 
     def attach(self) -> None:
         """Start counting. The caller holds LOCK."""
         hooks = ConnectionHooks(
-            self._connect, _close, probe=_is_quiet, pinned_by="a cursor or a transaction", capped=self.local.capped
+            self._connect, _close, probe=Connection.is_quiet, capped=self.siblings.capped, pinned_by=PINNED_BY
         )
         self.queue = self.local.add_queue(hooks, paused=True)
         self.server.pools[self] = None
 
     @property
-    def state(self) -> Any:
+    def state(self) -> object:
         if self.server.is_ready:
             return seam.PoolState.READY
         return seam.PoolState.CLOSED if self.server.closed else seam.PoolState.PAUSED
 
     @state.setter
-    def state(self, _: int) -> None:
+    def state(self, _: object) -> None:
         """PyMongo's constructor sets it, but it follows the server."""
 
     @property
@@ -110,7 +138,7 @@ class ServerPool(PyMongoPool):
         with LOCK:
             self.queue.set_paused(not self.server.is_ready)
 
-    def cleared(self, announce: bool, service_id: object, interrupt: bool) -> None:
+    def cleared(self, announce: bool, service_id: ObjectId | None, interrupt: bool) -> None:
         if announce:
             self.events.cleared(service_id, interrupt)
         queue = self.queue
@@ -128,7 +156,7 @@ class ServerPool(PyMongoPool):
         with LOCK:
             if self.server.pools.pop(self, True):
                 return
-            self.local.server_pools.pop(self.server, None)
+            self.siblings.by_server.pop(self.server, None)
             idle = [slot.client for slot in self.queue.idle]
             self.queue.dismiss_all(self._refusal)
             self.queue.close()
@@ -145,60 +173,49 @@ class ServerPool(PyMongoPool):
             return error.with_traceback(None)
         return self.queue.closed_error()
 
-    def _is_stale(self, connection: Any) -> bool:
+    def _is_stale(self, connection: Connection) -> bool:
+        if connection.service_id is None:  # twice in each operation, so without PyMongo's two calls
+            return connection.generation != self.gen._generation
         return bool(self.gen.stale(connection.generation, connection.service_id))
 
     # Connecting, in a worker.
 
-    def open_connection(self) -> Any:
-        """An authenticated connection that no queue counts."""
-        limit = self.local.settings.connect_timeout
-        rotating = self.local.config.credentials
-        # PyMongo's own connect timeout leaves out the handshake.
-        with pymongo.timeout(None if limit == UNLIMITED else limit):
-            connection, credentials = rotating.connect(self.connect) if rotating else (self.connect(), None)
+    def _connect(self) -> Connection:
+        if (too_soon := self._refused_at + AFTER_REFUSAL - monotonic()) > 0:
+            self.local.hub.pause(too_soon)
+        generation = self.gen.get_overall()
+        try:
+            connection, login = self.open_connection()
+        except PyMongoError as error:
+            if not isinstance(error, OperationFailure) or concerns_server(error):
+                # A waiter that is given the error tells the topology itself.
+                if not self.queue.waiters:
+                    self.server.deployment.report(self.address, _ErrorContext(error, 0, generation, False, None))
+                raise
+            self._refused_at = monotonic()
+            # A callable's password may be about to change, and until then the open connections serve.
+            kind = DeferredConnectError if self.config.target.credentials else FatalConnectError
+            raise kind("authentication failed") from error
         with LOCK:
-            self.active_contexts.discard(connection.cancel_context)
-            if credentials is not self._credentials:
-                self._credentials, now = credentials, monotonic()
+            if login != self._login:
+                self._login, now = login, monotonic()
                 for slot in self.queue.slots:
                     if slot.client is not None:
                         self.queue.expire(slot, now + random.uniform(0, ROTATION))
         return connection
 
-    def _connect(self) -> Any:
-        if (too_soon := self._refused_at + AFTER_REFUSAL - monotonic()) > 0:
-            self.local.hub.pause(too_soon)
-        generation = self.gen.get_overall()
-        try:
-            connection = self.open_connection()
-        except PyMongoError as error:
-            if not isinstance(error, OperationFailure) or error.code in _NOT_PRIMARY_CODES:
-                # A waiter that is given the error tells the topology itself.
-                if not self.queue.waiters and self.local.view is not None:
-                    self.local.view.handle_error(self.address, _ErrorContext(error, 0, generation, False, None))
-                raise
-            self._refused_at = monotonic()
-            # A callable's password may be about to change, and until then the open connections serve.
-            raise (DeferredConnectError if self.local.config.credentials else FatalConnectError)(
-                "authentication failed"
-            ) from error
-        if self.local.view is not None:
-            self.local.view.receive_cluster_time(connection._cluster_time)
-        return connection
-
     # Lending, in the caller.
 
-    def checkout(self, handler: Any = None) -> Any:
+    def checkout(self, handler: Handler | None = None) -> Checkout:  # type: ignore[override]
         return Checkout(self, handler)
 
-    def borrow(self, session: Any) -> SocketCheckout:
+    def borrow(self, session: ClientSession | None) -> SocketCheckout:
         local, owner = self.local, current_state()
         if session is not None:
-            if session._greenpool_pid != getpid():
+            if is_inherited(session):
                 raise MongoPoolClosed(INHERITED)
-            if not session._implicit:
-                session._note_user(owner)
+            if isinstance(session, Session):
+                session.note_user(owner)
         while True:
             if not self.server.is_ready and not (
                 local.asleep or local.hub.forked or (local.closing and self.queue.closed)
@@ -206,22 +223,21 @@ class ServerPool(PyMongoPool):
                 if self.server.closed:
                     raise seam.PoolClosedError("Attempted to check out a connection from closed connection pool")
                 raise self._refusal()
-            remaining = _csot.remaining()
             checkout = (reservation.use(owner, self.queue) if owner.checkouts else None) or local.borrow(
                 self.queue,
                 owner,
-                remaining and max(remaining, 0),
+                seam.time_left() if TIMEOUT.get() else None,
                 local.closing and bool(session and session.in_transaction),
             )
             connection = checkout.client
-            if not connection.closed and not self.gen.stale(connection.generation, connection.service_id):
+            if not connection.closed and not self._is_stale(connection):
                 return checkout
             try:
                 _close(connection, Reason.STALE)
             finally:
                 checkout.finish(broken=True)
 
-    def checkin(self, conn: Any) -> None:
+    def checkin(self, conn: Connection) -> None:  # type: ignore[override]
         """PyMongo calls this when a cursor or transaction lets go of the connection that it had pinned."""
         checkout = self.pinned.pop(id(conn), None)
         if checkout is not None and not self.local.hub.forked:
@@ -230,14 +246,14 @@ class ServerPool(PyMongoPool):
             # The operation that pinned it is still under way, and returns it when it ends.
             conn.pinned_txn = conn.pinned_cursor = False
 
-    def give_back(self, connection: Any, checkout: SocketCheckout, observed: bool) -> None:
+    def give_back(self, connection: Connection, checkout: SocketCheckout, observed: bool) -> None:
         connection.active = connection.pinned_txn = connection.pinned_cursor = False
         try:
             if observed:
                 self.events.checked_in(connection.id)
                 if connection.closed:
                     self.events.broke(connection.id)
-            if self.gen.stale(connection.generation, connection.service_id):
+            if self._is_stale(connection):
                 _close(connection, Reason.POOL_CLOSED if self.server.closed else Reason.STALE)
         finally:
             checkout.finish(connection.closed)
@@ -248,23 +264,23 @@ class Checkout:
 
     __slots__ = ("_checkout", "_handler", "_observed", "_pool")
 
-    def __init__(self, pool: ServerPool, handler: Any) -> None:
+    def __init__(self, pool: ServerPool, handler: Handler | None) -> None:
         self._pool = pool
         self._handler = handler
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> Connection:
         pool, handler = self._pool, self._handler
         observed = self._observed = pool.events.listeners is not None or is_logged(DEBUG)
         started = pool.events.checkout_started() if observed else 0.0
         try:
-            checkout = self._checkout = pool.borrow(handler and handler.session)
+            checkout = self._checkout = pool.borrow(None if handler is None else handler.session)
         except BaseException as error:
             if observed:
                 pool.events.checkout_failed(error, started)
-            if not isinstance(error, Asleep):
+            if handler is None or not isinstance(error, Asleep):
                 raise
         else:
-            connection = checkout.client
+            connection: Connection = checkout.client
             connection.active = True
             if pool.server.is_writable is not None:
                 connection.is_writable = pool.server.is_writable
@@ -275,7 +291,8 @@ class Checkout:
                     pool.give_back(connection, checkout, observed)
                     raise
             return connection
-        self._pool = handler.client._get_topology().select_server_by_address(pool.address, "checkout").pool
+        server = handler.client._get_topology().select_server_by_address(pool.address, "checkout")
+        self._pool = cast(ServerPool, server.pool)
         return self.__enter__()
 
     def __exit__(

@@ -1,146 +1,62 @@
-"""Sessions whose transactions are ended on the server when nobody is left to end them."""
+"""Sessions that know their process, and keep a record of their open transaction."""
 
 from __future__ import annotations
 
-import copy
-from collections import defaultdict
-from functools import partial
-from os import getpid
-from typing import TYPE_CHECKING, Any
+from collections.abc import MutableMapping
+from typing import TYPE_CHECKING, Any, cast
 
-import pymongo
+from pymongo.client_session import SessionOptions  # type: ignore[attr-defined]
 from pymongo.errors import PyMongoError
-from pymongo.server_api import ServerApi
+from pymongo.read_preferences import _ServerMode
 from pymongo.synchronous.client_session import ClientSession
+from pymongo.synchronous.pool import Connection
 
 from greenpool.drivers.mongo import seam
-from greenpool.errors import PoolClosed, PoolError
-from greenpool.multiplex import LOCK, SocketCheckout
-from greenpool.runtime import GreenletState, HubContext, all_hubs, current_state, log, monotonic
-from greenpool.settings import UNLIMITED
+from greenpool.drivers.mongo.transactions import Server, Transaction
+from greenpool.errors import PoolClosed
+from greenpool.multiplex import SocketCheckout
+from greenpool.runtime import GreenletState, current_state, process_id
 
-if TYPE_CHECKING:
-    from greenpool.drivers.mongo.server_pool import ServerPool
-
-GRACE = 0.5  # for somebody else to take over a transaction whose greenlets have ended
-KILLS = 2  # an interrupted write can reach the server after the first, and open the transaction again
-MOST_FAILURES = 5
 NO_SUCH_TRANSACTION = 251
 
-
-class Transaction:
-    """A transaction that may be open on a server."""
-
-    def __init__(self, server_session: Any, connection: Any, starter: GreenletState) -> None:
-        self.server_session = server_session
-        self.pool: ServerPool = connection.pool_ref()
-        self.pinned: SocketCheckout | None = None
-        if connection.pinned_txn:  # behind a load balancer
-            lent = (slot.checkout for slot in list(self.pool.queue.slots) if slot.client is connection)
-            self.pinned = next((each for each in lent if isinstance(each, SocketCheckout)), None)
-        self.starter = self.user = starter
-        self.orphaned_at = UNLIMITED
-        self.kill_at = UNLIMITED
-        self.abandoned = False
-        self.kills = self.failures = 0
-
-    def is_open(self) -> bool:
-        return self in self.pool.local.transactions.open
-
-    def abandon(self) -> None:
-        """Only sets flags, so a finalizer may call it."""
-        if not self.abandoned:
-            self.server_session.mark_dirty()
-            self.kill_at, self.abandoned = 0, True
-            for hub in all_hubs():  # its own may be a thread's whose hub never runs again
-                hub.watched[self.pool.local.transactions] = None
+_IMPLICIT = SessionOptions(causal_consistency=False)
 
 
-def has_open_transaction(owner: GreenletState) -> bool:
-    """Whether one that the greenlet has worked in is still open."""
-    return any(map(Transaction.is_open, (owner.attached or {}).get(Transaction, ())))
+def start(client: seam.Client, implicit: bool, options: dict[str, Any]) -> ClientSession:
+    if implicit:
+        session = ClientSession(client, seam.EmptyServerSession(), _IMPLICIT, True)
+    else:
+        session = Session(client, seam.EmptyServerSession(), SessionOptions(**options), False)
+        session.maker = current_state()
+    session._greenpool_pid = process_id()  # type: ignore[attr-defined]  # noqa: SLF001
+    return session
 
 
-class Transactions:
-    """One local's open transactions."""
-
-    def __init__(self, hub: HubContext) -> None:
-        self._hub = hub
-        self.open: dict[Transaction, None] = {}
-        self.closing = False
-
-    def add(self, transaction: Transaction) -> None:
-        with LOCK:
-            self._hub.watch(self)
-            self.open[transaction] = None
-
-    def tick(self, now: float) -> bool:
-        due: defaultdict[ServerPool, list[Transaction]] = defaultdict(list)
-        for transaction in list(self.open):
-            if transaction.starter.has_ended() and transaction.user.has_ended():
-                transaction.orphaned_at = min(transaction.orphaned_at, now)
-                if now - transaction.orphaned_at >= GRACE:
-                    transaction.abandon()
-            if transaction.kill_at <= now:
-                transaction.kill_at = UNLIMITED
-                if (pinned := transaction.pinned) and pinned.slot and pinned.slot.client.pinned_txn:
-                    pinned.queue.revoke(pinned)
-                due[transaction.pool].append(transaction)
-        for pool, transactions in due.items():
-            self._hub.or_current().spawn(partial(self._kill, pool, transactions))
-        return bool(self.open)
-
-    def _kill(self, pool: ServerPool, transactions: list[Transaction]) -> None:
-        """On the server only: after `abort_transaction()`, a holder's next write would commit alone."""
-        failure: str | None = "an interruption"
-        try:
-            # A connection of its own, because those of the pool may all be waiting for these very locks.
-            connection = pool.open_connection()
-            try:
-                if (api := connection.opts.server_api) is not None:
-                    # A strict API has no such command.
-                    connection.opts = copy.copy(connection.opts)
-                    connection.opts._PoolOptions__server_api = ServerApi(api.version)
-                with pymongo.timeout(10):
-                    connection.command("admin", {"killSessions": [t.server_session.session_id for t in transactions]})
-                failure = None
-            finally:
-                connection.close_conn("idle")
-        except Exception as error:
-            failure = type(error).__name__
-        finally:
-            for transaction in transactions:
-                transaction.kills += failure is None
-                transaction.failures += failure is not None
-                if self.closing or transaction.kills >= KILLS or transaction.failures >= MOST_FAILURES:
-                    self.open.pop(transaction, None)
-                else:
-                    transaction.kill_at = monotonic() + GRACE
-        if any(transaction.failures >= MOST_FAILURES for transaction in transactions):
-            log.warning("%s: abandoned transactions are left to the server's limit: %s", pool.local.name, failure)
+def is_inherited(session: ClientSession | None) -> bool:
+    pid = getattr(session, "_greenpool_pid", None)  # a plain client's has none, and PyMongo refuses it later
+    return pid is not None and pid != process_id()
 
 
 class Session(ClientSession):
     """An explicit session."""
 
-    _greenpool_pid: int
+    maker: GreenletState
     _starter: GreenletState
     _watched: Transaction | None = None
 
-    def start_transaction(self, *args: Any, **kwargs: Any) -> Any:
-        context = super().start_transaction(*args, **kwargs)
-        self._starter = current_state()
-        if self._watched is not None:
-            # The last one's commit failed. The server ends it when this one begins.
-            self._watched.starter = self._starter
-        return context
+    if not TYPE_CHECKING:
 
-    def _note_user(self, owner: GreenletState) -> None:
+        def start_transaction(self, *args, **kwargs):
+            context = super().start_transaction(*args, **kwargs)
+            self._starter = current_state()
+            if self._watched is not None:
+                # The last one's commit failed. The server ends it when this one begins.
+                self._watched.starter = self._starter
+            return context
+
+    def note_user(self, user: GreenletState) -> None:
         if self._watched is not None:
-            self._watched.user, self._watched.orphaned_at = owner, UNLIMITED
-            attached = owner.attached = owner.attached or {}
-            if self._watched not in (lately := attached.get(Transaction, ())):
-                attached[Transaction] = (*filter(Transaction.is_open, lately), self._watched)
+            self._watched.note_user(user)
 
     def _renew(self) -> None:
         """New work gets a new server session, out of reach of the kill that is meant for the old."""
@@ -151,54 +67,61 @@ class Session(ClientSession):
         self._renew()
         super()._start_retryable_write()
 
-    def _apply_to(self, command: Any, is_retryable: bool, read_preference: Any, conn: Any) -> None:
+    def _apply_to(  # type: ignore[override]
+        self, command: MutableMapping[str, object], is_retryable: bool, read_preference: _ServerMode, conn: Connection
+    ) -> None:
         if not self.in_transaction:
             self._renew()
         super()._apply_to(command, is_retryable, read_preference, conn)
         if self.in_transaction:
+            user = current_state()
             if self._watched is None:
-                self._watched = Transaction(self._server_session, conn, self._starter)
-                self._watched.pool.local.transactions.add(self._watched)
-            self._note_user(current_state())
+                held = (each for each in list(user.checkouts) if isinstance(each, SocketCheckout))
+                pinned = next((each for each in held if each.client is conn), None) if conn.pinned_txn else None
+                server = cast(Server, conn.pool_ref())
+                self._watched = Transaction(self._server_session, server, pinned, self.maker, self._starter)
+            self.note_user(user)
 
-    def _finish_transaction_with_retry(self, command_name: str) -> dict[str, Any]:
+    def _finish_transaction_with_retry(self, command_name: str) -> dict[str, object]:
         aborting = command_name == "abortTransaction"
-        if aborting and self._greenpool_pid != getpid():
+        if aborting and is_inherited(self):
             return {}
         try:
             reply = super()._finish_transaction_with_retry(command_name)
+        except PoolClosed:
+            self._abandon("its pool was closed")
+            if aborting:
+                return {}  # this error would hide the one that led to the abort
+            raise
         except PyMongoError as error:
             if getattr(error, "code", None) == NO_SUCH_TRANSACTION:
                 self._settle()
-            elif isinstance(error, PoolError) or (aborting and error.timeout):
-                self._abandon()
-                if aborting and isinstance(error, PoolClosed):
-                    return {}  # closing has ended it, and this error would hide the one that led to the abort
-            # After any other error the caller may commit again, until the session ends.
+            elif aborting:
+                self._abandon("its abort failed")
+            # A commit that failed may be tried again, until the session ends.
             raise
         except BaseException:
-            self._abandon()
+            self._abandon(f"its {'abort' if aborting else 'commit'} was interrupted")
             raise
         self._settle()
         return reply
 
     def _settle(self) -> None:
-        watched = self._watched
-        if watched is not None and not watched.abandoned:
-            watched.pool.local.transactions.open.pop(watched, None)
+        if self._watched is not None and not self._watched.abandoned:
+            self._watched.settle()
             self._watched = None
 
-    def _abandon(self) -> None:
+    def _abandon(self, why: str) -> None:
         if self._watched is not None:
-            self._watched.abandon()
+            self._watched.abandon(why)
 
     def _end_session(self, lock: bool) -> None:
         try:
             if self._server_session is not None and self.in_transaction:
                 self.abort_transaction()
         finally:
-            self._abandon()
+            self._abandon("its session was ended after a failed commit")
             super()._end_session(lock)
 
     def __del__(self) -> None:
-        self._abandon()
+        self._abandon("its session was dropped")

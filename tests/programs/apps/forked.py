@@ -43,7 +43,7 @@ def look():
     return {
         "pid": os.getpid(),
         "at_first": [at_first.open, at_first.created, at_first.in_use, at_first.waiting],
-        "same_client": greenpool.MongoClient(MONGODB_URI, appname=NAME) is client,
+        "same_client": greenpool.get_pool(MONGODB_URI, appname=NAME) is greenpool.get_pool(client),
         "same_key": greenpool.get_pool(MONGODB_URI, appname=NAME) is pool and pool.key == key,
         "own_connection": client.admin.command("hello")["connectionId"] != parents_connection,
         "sees_writes": writes.find_one() is not None,

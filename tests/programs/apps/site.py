@@ -36,7 +36,7 @@ def connection_id():
 
 @app.get("/id")
 def identify():
-    return {"ids": [connection_id(), connection_id()], "same": pool.client is client, "pid": os.getpid()}
+    return {"ids": [connection_id(), connection_id()], "same": greenpool.get_pool(client) is pool, "pid": os.getpid()}
 
 
 @app.get("/stats")

@@ -6,7 +6,7 @@ from typing import Any
 from pymongo import _csot
 from pymongo.synchronous import client_session
 
-from greenpool.drivers.mongo.sessions import has_open_transaction
+from greenpool.drivers.mongo.transactions import has_open_transaction
 from greenpool.runtime import GreenletState, HubContext, monotonic
 from greenpool.settings import UNLIMITED
 

@@ -11,7 +11,8 @@ from greenlet import getcurrent
 from pymongo import _csot
 from pymongo.message import _OpMsg
 from pymongo.network_layer import _POLL_TIMEOUT, NetworkingInterface
-from pymongo.synchronous.pool import Connection
+
+from greenpool.drivers.mongo.connection import Connection
 
 _SMALL = 1 << 15
 _MOMENT = 1e-6  # a timeout of 0 would mean something else
