@@ -28,6 +28,14 @@ def test_a_pages_examples_run(page, environment, tmp_path):
     run(sys.executable, program, env=environment)
 
 
+def test_a_block_that_is_titled_with_a_file_shows_that_file():
+    pages = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    blocks = re.findall(r'^```python title="(examples/.*?)"\n(.*?)^```', pages, re.DOTALL | re.MULTILINE)
+    assert blocks
+    for path, block in blocks:
+        assert block == (ROOT / path).read_text(), path
+
+
 def test_the_readme_shows_the_quickstart():
     assert program_in(ROOT / "README.md") == (ROOT / "examples" / "quickstart.py").read_text()
 
