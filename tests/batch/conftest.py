@@ -4,6 +4,7 @@ import greenpool
 from greenpool._api.registry import registry
 from greenpool.drivers.mongo.batch import traffic
 from greenpool.frameworks import pools
+from tests.batch.support import merge_openly
 from tests.mongo.support import Commands
 from tests.support import eventually
 
@@ -20,13 +21,12 @@ def nothing_left_behind():
     yield
     for pool in pools():
         pool.close(timeout=1)
-    eventually(lambda: not registry.commons.limit.slots and not traffic._current, timeout=5)
+    eventually(lambda: not registry.commons.limit.slots and not traffic.current, timeout=5)
 
 
 @pytest.fixture(autouse=True)
-def merge_pairs(monkeypatch):
-    """So that the cases can be small. Two callers are otherwise left apart, only because that is faster."""
-    monkeypatch.setattr(traffic, "FEWEST_CALLERS", 2)
+def merge_pairs_openly(monkeypatch):
+    merge_openly(monkeypatch.setattr)
 
 
 @pytest.fixture

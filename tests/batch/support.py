@@ -5,7 +5,16 @@ from collections.abc import Mapping
 from functools import partial
 
 import greenpool
+from greenpool.drivers.mongo.batch import events, traffic
 from tests.support import Holding, Task, pause
+
+
+def merge_openly(change=setattr):
+    """Merge even two calls, so that the cases can be small, and let listeners see the merged commands."""
+    change(traffic, "FEWEST_CALLERS", 1)
+    change(traffic, "FEWEST_CALLS", 2)
+    change(traffic, "REST", 0)
+    change(events, "MERGED", ())
 
 
 def start(function, arguments):

@@ -65,7 +65,7 @@ def test_a_batch_uses_the_socket_that_it_queued_for(servers, name, seen):
         queued_at = [
             each.address
             for b in client._greenpool_pool.local_pools().values()
-            for each in b.server_pools.values()
+            for each in b.server_pools
             if each.queue.waiters
         ]
         holding.finish()

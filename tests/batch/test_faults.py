@@ -100,7 +100,7 @@ def test_a_batch_that_everybody_has_left_frees_its_connection(narrow, plain, adm
 
 def test_a_kill_just_as_a_lone_caller_is_handed_its_socket(narrow, monkeypatch):
     hand_over = merging.reservation.hand_over
-    monkeypatch.setattr(merging.reservation, "hand_over", lambda heir: (tasks[1].interrupt(), hand_over(heir)))
+    monkeypatch.setattr(merging.reservation, "hand_over", lambda heir: (task.interrupt(), hand_over(heir)))
 
     def outlive_it():
         with pytest.raises(Interruption):
@@ -108,11 +108,9 @@ def test_a_kill_just_as_a_lone_caller_is_handed_its_socket(narrow, monkeypatch):
         until_stats(pool_of(narrow), timeout=5, in_use=0, idle=1, closed=0)
 
     with occupied(narrow):
-        tasks = [Task(narrow.find_one, 1)]
+        task = Task(outlive_it)
         settle()
-        tasks.append(Task(outlive_it))
-        settle()
-    tasks[1].result()
+    task.result()
 
 
 @pytest.mark.parametrize("command", ["find", "insert"])
@@ -212,7 +210,8 @@ def test_a_sender_that_is_killed_strands_nobody(items, plain, admin, seen, comma
 
 
 def test_a_sender_that_dies_before_it_begins_is_replaced(items, seen, monkeypatch):
-    monkeypatch.setattr(merging.Batch, "_serve", lambda _: monkeypatch.undo())
+    run, dying = merging.Batch._run, [None]
+    monkeypatch.setattr(merging.Batch, "_run", lambda self: dying.pop() if dying else run(self))
     together(items.insert_one, [{}, {}])
     assert inserts(seen) == [2]
 
@@ -258,10 +257,11 @@ def test_a_forked_child_repeats_no_write_and_strands_no_caller(mongo, plain, nam
     run_program(
         """
         import os, sys, greenpool
-        from tests.batch.support import inserts, start, together
+        from tests.batch.support import inserts, merge_openly, start, together
         from tests.mongo.support import Commands
         from tests.support import pause
 
+        merge_openly()
         seen = Commands()
         items = greenpool.MongoClient(sys.argv[1], batch=True, event_listeners=[seen])[sys.argv[2]].forks
         for callers in (1, 3):

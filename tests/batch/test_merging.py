@@ -3,6 +3,8 @@
 import gc
 import threading
 import weakref
+from collections import Counter
+from unittest import mock
 
 import pymongo
 import pytest
@@ -14,9 +16,9 @@ from pymongo.encryption_options import AutoEncryptionOpts
 from pymongo.read_concern import ReadConcern
 
 import greenpool
-from greenpool.drivers.mongo.batch import catalog, traffic
+from greenpool.drivers.mongo.batch import catalog, events, traffic
 from greenpool.drivers.mongo.batch.merging import MOST_BYTES, MOST_CALLS
-from tests.batch.support import finds, inserts, occupied, settle, start, together
+from tests.batch.support import finds, inserts, occupied, settle, stalled, start, together
 from tests.support import PATIENCE, Task, eventually, green, run_program
 
 pytestmark = green
@@ -39,7 +41,8 @@ def test_inserts_in_one_turn_become_one_command(items, plain, seen):
     assert inserts(seen) == [5]
 
 
-def test_a_lone_caller_sends_what_pymongo_sends(items, seen):
+def test_a_lone_caller_sends_what_pymongo_sends(items, seen, monkeypatch):
+    monkeypatch.undo()
     items.find_one(1)
     items.insert_one(document := {"_id": 50})
     find, insert = seen.events
@@ -47,8 +50,18 @@ def test_a_lone_caller_sends_what_pymongo_sends(items, seen):
     assert insert.command["ordered"] and insert.command["documents"][0] is document
 
 
-def test_two_callers_are_merged_only_if_they_would_queue(narrow, seen, monkeypatch):
+def test_a_few_callers_go_alone_and_those_who_find_a_crowd_are_merged(items, seen, monkeypatch):
     monkeypatch.undo()
+    monkeypatch.setattr(events, "MERGED", ())
+    together(lambda _: items.insert_one({}), range(traffic.FEWEST_CALLERS - 1))
+    assert set(inserts(seen)) == {None}
+    seen.events.clear()
+    together(lambda _: items.insert_one({}), range(traffic.FEWEST_CALLERS - 1 + 20))
+    assert Counter(inserts(seen)) == {None: traffic.FEWEST_CALLERS - 1, 20: 1}
+
+
+def test_too_few_calls_are_merged_only_if_they_would_queue(narrow, seen, monkeypatch):
+    monkeypatch.setattr(traffic, "FEWEST_CALLS", 3)
     narrow.find_one(1)
     together(narrow.insert_one, [{}, {}])
     together(narrow.insert_one, [{}, {}, {}])
@@ -57,6 +70,24 @@ def test_two_callers_are_merged_only_if_they_would_queue(narrow, seen, monkeypat
         settle()
     assert all(task.result().acknowledged for task in tasks)
     assert inserts(seen) == [None, None, 3, 2]
+
+
+def test_after_a_vain_look_for_a_batch_some_calls_do_not_look(items, plain, admin, seen, monkeypatch):
+    monkeypatch.setattr(traffic, "REST", 3)
+    together(items.find_one, range(2))
+    with stalled(admin, plain, "find") as entered:
+        tasks = start(items.find_one, [0])
+        entered()
+        tasks += start(items.find_one, range(5))
+        settle()
+    assert [task.result()["_id"] for task in tasks] == [0, *range(5)]
+    assert Counter(finds(seen)) == {None: 4, 2: 2}
+
+
+def test_a_mocked_method_is_not_passed_by(items):
+    for method in ("find_one", "insert_one"):
+        with mock.patch.object(Collection, method, return_value="mocked"):
+            assert together(getattr(items, method), [{"_id": 1}] * 3) == ["mocked"] * 3
 
 
 def test_however_the_collection_was_reached(mongo, plain, name, seen):
@@ -192,18 +223,18 @@ def test_callers_that_queue_for_a_connection_are_merged_across_turns(narrow, see
             settle()
     assert [task.result()["_id"] for task in tasks[::2]] == list(range(6))
     assert all(task.result().acknowledged for task in tasks[1::2])
-    assert finds(seen) == inserts(seen) == [None, 5]
+    assert finds(seen) == inserts(seen) == [6]
 
 
 def test_a_caller_that_queued_alone_keeps_its_place(narrow, seen):
     with occupied(narrow):
         tasks = []
-        for work in (narrow.find_one, narrow.find_one, lambda n: narrow.count_documents({})):
+        for work in (narrow.find_one, lambda n: narrow.count_documents({})):
             tasks.append(Task(work, 1))
             settle()
-    assert [task.result() for task in tasks] == [{"_id": 1, "square": 1}] * 2 + [20]
-    assert [event.command_name for event in seen.events] == ["ping", "find", "find", "aggregate"]
-    assert finds(seen) == [None, None]
+    assert [task.result() for task in tasks] == [{"_id": 1, "square": 1}, 20]
+    assert [event.command_name for event in seen.events] == ["ping", "find", "aggregate"]
+    assert finds(seen) == [None]
 
 
 def test_a_read_never_joins_a_query_that_was_sent(items, seen):
@@ -270,7 +301,7 @@ def test_many_collections_take_bounded_memory(connect, name, monkeypatch):
     monkeypatch.setattr(catalog, "_known", type(catalog._known)())
     database = connect()[name]
     together(lambda n: database[f"c{n // 2}"].find_one(n), range(40))
-    assert (len(catalog._known), traffic._current) == (5, {})
+    assert (len(catalog._known), traffic.current) == (5, {})
 
 
 def test_batching_keeps_no_client_alive(connect, plain, name):
@@ -287,9 +318,10 @@ def test_each_hub_merges_its_own_callers(mongo, plain, name):
         """
         import sys, time, greenpool
         from greenpool import runtime as native
-        from tests.batch.support import finds, together
+        from tests.batch.support import finds, merge_openly, together
         from tests.mongo.support import Commands
 
+        merge_openly()
         seen, results = Commands(), []
         items = greenpool.MongoClient(sys.argv[1], batch=True, event_listeners=[seen])[sys.argv[2]].items
 
@@ -312,9 +344,10 @@ def test_plain_threads_go_the_ordinary_way(mongo, plain, name):
     run_program(
         """
         import sys, greenpool
-        from tests.batch.support import finds, together
+        from tests.batch.support import finds, merge_openly, together
         from tests.mongo.support import Commands
 
+        merge_openly()
         seen = Commands()
         items = greenpool.MongoClient(sys.argv[1], batch=True, event_listeners=[seen])[sys.argv[2]].items
         assert [each["_id"] for each in together(items.find_one, range(10))] == list(range(10))

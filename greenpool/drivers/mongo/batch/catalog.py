@@ -2,11 +2,13 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import Any
 
 from pymongo.errors import OperationFailure
 
+from greenpool.drivers.mongo.batch.context import pool_of
+from greenpool.drivers.mongo.batch.events import Fields
 from greenpool.drivers.mongo.batch.merging import LARGEST_CALL, LENIENT
+from greenpool.drivers.mongo.batch.seam import Collection
 from greenpool.multiplex import LOCK
 from greenpool.runtime import monotonic
 
@@ -27,11 +29,11 @@ class Facts:
 _known: OrderedDict[tuple[str, str], Facts] = OrderedDict()
 
 
-def _name(collection: Any) -> tuple[str, str]:
-    return collection.database.client._greenpool_pool.key, collection.full_name
+def _name(collection: Collection) -> tuple[str, str]:
+    return pool_of(collection).key, collection.full_name
 
 
-def recall(collection: Any) -> Facts | None:
+def recall(collection: Collection) -> Facts | None:
     """Old facts still serve if they let reads merge, because every reply is checked. Others deserve a new look."""
     facts = _known.get(_name(collection))
     if facts is None or (facts.is_plain and facts.document_size <= LARGEST_CALL // 2) or facts.is_fresh():
@@ -39,7 +41,7 @@ def recall(collection: Any) -> Facts | None:
     return None
 
 
-def note(collection: Any, is_plain: bool) -> None:
+def note(collection: Collection, is_plain: bool) -> None:
     name = _name(collection)
     with LOCK:
         earlier = _known.pop(name, None)
@@ -48,12 +50,7 @@ def note(collection: Any, is_plain: bool) -> None:
             _known.popitem(last=False)
 
 
-def forget(collection: Any) -> None:
-    with LOCK:
-        _known.pop(_name(collection), None)
-
-
-def look_up(collection: Any) -> None:
+def look_up(collection: Collection) -> None:
     """Ask a server that the reads could go to: `list_collections()` would insist on the primary."""
     try:
         reply = collection.database.command(
@@ -71,6 +68,6 @@ def look_up(collection: Any) -> None:
         note(collection, all(map(_is_plain, found)))
 
 
-def _is_plain(listed: Any) -> bool:
+def _is_plain(listed: Fields) -> bool:
     # In a clustered collection the server answers `$in` by scanning from the least id to the greatest.
     return listed["type"] == "collection" and not {"collation", "clusteredIndex"} & set(listed["options"])

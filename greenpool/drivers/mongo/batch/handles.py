@@ -1,58 +1,46 @@
-"""The databases and collections of a client with `batch=True`. They have PyMongo's names, and so its reprs."""
+"""The collections of a client with `batch=True`."""
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from bson.raw_bson import RawBSONDocument
-from bson.son import SON
-from pymongo.results import InsertOneResult
-from pymongo.synchronous.client_session import ClientSession
-
+from greenpool.drivers.gathering import ALONE
 from greenpool.drivers.mongo import direct
-from greenpool.drivers.mongo.batch import ids, reads, writes
-from greenpool.drivers.mongo.batch.traffic import traffic_of
+from greenpool.drivers.mongo.batch import reads, traffic, writes
+from greenpool.runtime import thread
 
 Document = TypeVar("Document", bound=Mapping[str, Any])
 
-_PLAIN_MAPPINGS = frozenset({dict, SON, OrderedDict})
+
+def _merging(name: str, merge: Callable[..., object]) -> Callable[..., object]:
+    """A caller with few others beside it pays only for being counted, so that is written out here."""
+
+    @wraps(getattr(direct.Collection, name))
+    def method(self: Collection[Document], *args: object, **kwargs: object) -> object:
+        place = (self._database._client._greenpool_pool, self._full_name, name, thread.get_ident())
+        if (here := traffic.current.get(place)) is None:
+            here = traffic.current[place] = traffic.Traffic()
+        try:
+            here.callers += 1
+            if here.callers >= traffic.FEWEST_CALLERS:
+                if here.resting:
+                    here.resting -= 1
+                elif (outcome := merge(here, self, *args, **kwargs)) is not ALONE:
+                    return outcome
+            return getattr(direct.Collection, name)(self, *args, **kwargs)
+        finally:
+            here.callers -= 1
+            if here.callers <= 0:
+                traffic.current.pop(place, None)
+
+    return method
 
 
 class Collection(direct.Collection[Document]):
     """A collection whose concurrent `find_one` and `insert_one` calls are merged."""
 
-    def find_one(self, filter: Any = None, *args: Any, **kwargs: Any) -> Document | None:
-        wanted = filter.get("_id") if type(filter) in _PLAIN_MAPPINGS and len(filter) == 1 else filter
-        if (
-            type(wanted) not in ids.TYPES
-            or ((kwargs or len(args) > 1) and not reads.can_share(args, kwargs))
-            or not (traffic := traffic_of(self, "find"))
-        ):
-            return super().find_one(filter, *args, **kwargs)
-        try:
-            traffic.callers += 1
-            if traffic.stays_quiet():
-                return super().find_one(filter, *args, **kwargs)
-            return reads.find_one(traffic, self, wanted, filter, args, kwargs)
-        finally:
-            traffic.leave()
-
-    def insert_one(
-        self,
-        document: Document | RawBSONDocument,
-        bypass_document_validation: bool | None = None,
-        session: ClientSession | None = None,
-        comment: Any | None = None,
-    ) -> InsertOneResult:
-        # An unacknowledged write has no round trip to save.
-        if session is not None or not self.write_concern.acknowledged or not (traffic := traffic_of(self, "insert")):
-            return super().insert_one(document, bypass_document_validation, session, comment)
-        try:
-            traffic.callers += 1
-            if traffic.stays_quiet():
-                return super().insert_one(document, bypass_document_validation, None, comment)
-            return writes.insert_one(traffic, self, document, bypass_document_validation, comment)
-        finally:
-            traffic.leave()
+    if not TYPE_CHECKING:
+        find_one = _merging("find_one", reads.find_one)
+        insert_one = _merging("insert_one", writes.insert_one)

@@ -4,7 +4,6 @@ import struct
 import uuid
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Any
 
 from bson import Binary, Int64, ObjectId, encode
 from bson.binary import ALL_UUID_REPRESENTATIONS
@@ -19,7 +18,7 @@ _NUMBERS = {0x01: struct.Struct("<d"), 0x10: _INT32, 0x12: struct.Struct("<q")}
 _FIXED_SIZES = {_OBJECT_ID: 12, _DATE: 8}
 _NAME = b"_id\0"
 # With no fallback encoder, which would turn an integer that is too large into something else.
-_OPTIONS: dict[int, CodecOptions[Any]] = {
+_OPTIONS: dict[int, CodecOptions[dict[str, object]]] = {
     each: CodecOptions(uuid_representation=each) for each in ALL_UUID_REPRESENTATIONS
 }
 
@@ -27,7 +26,7 @@ Key = bytes | float
 """A number, since numbers of all types compare by value, or else the encoded `_id` field."""
 
 
-def key_of(wanted: Any, uuid_representation: int) -> Key | None:
+def key_of(wanted: object, uuid_representation: int) -> Key | None:
     """None for an id that cannot be encoded as it is."""
     try:
         encoded = encode({"_id": wanted}, False, _OPTIONS[uuid_representation])

@@ -1,7 +1,7 @@
 """The projections that merged reads can share."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import bson
 from bson.errors import BSONError
@@ -11,18 +11,18 @@ _LONGEST_REMEMBERED = 4096
 
 class Projection(NamedTuple):
     name: bytes  # equal for equal projections
-    fields: dict[str, Any] | None  # what to ask the server for, which always includes `_id`
+    fields: dict[str, object] | None  # what to ask the server for, which always includes `_id`
     hides_id: bool
 
 
 _EVERYTHING = Projection(b"", None, False)
 
 
-def read(given: Any) -> Projection | None:
+def read(given: object) -> Projection | None:
     """None unless it only includes, excludes or slices fields. PyMongo finds the fault in a bad one."""
     if given is None:
         return _EVERYTHING
-    if type(given) in (list, tuple, set, frozenset) and all(type(field) is str for field in given):
+    if isinstance(given, list | tuple | set | frozenset) and all(type(field) is str for field in given):
         given = dict.fromkeys(given, 1)
     if not isinstance(given, dict):
         return None

@@ -4,56 +4,63 @@ from __future__ import annotations
 
 import contextlib
 import struct
-from typing import Any, TypeVar, cast
+from collections import OrderedDict
+from functools import partial
+from typing import Any
 
 import bson
 import pymongo
-from bson.codec_options import CodecOptions
 from pymongo.errors import ConnectionFailure, OperationFailure, PyMongoError
-from pymongo.synchronous.collection import Collection
+from pymongo.read_preferences import _ServerMode
 
+from greenpool.drivers.gathering import ALONE
+from greenpool.drivers.mongo import direct
 from greenpool.drivers.mongo.batch import catalog, ids, projections
-from greenpool.drivers.mongo.batch.merging import ALONE, Batch, Call, new_call
+from greenpool.drivers.mongo.batch.merging import Batch, Call
 from greenpool.drivers.mongo.batch.projections import Projection
+from greenpool.drivers.mongo.batch.seam import CodecOptions, Collection
 from greenpool.drivers.mongo.batch.traffic import Traffic
-from greenpool.runtime import monotonic
+from greenpool.runtime import HubContext, monotonic
 
-Document = TypeVar("Document", bound="Any")
+Wanted = tuple[ids.Key, object]
 
+_PLAIN_MAPPINGS = frozenset({dict, bson.SON, OrderedDict})
 _NEUTRAL_IF_NONE = frozenset({"session", "collation", "hint", "sort", "max_time_ms", "let", "allow_disk_use"})
 _ENVELOPE = struct.Struct("<i3si")  # a document's length, its one field's type and name, and that field's length
 
 
-def find_one(
-    traffic: Traffic,
-    collection: Collection[Document],
-    wanted: Any,
-    filter: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Document | None:
-    projection = projections.read(args[0] if args else kwargs.get("projection"))
+def find_one(here: Traffic, collection: Collection, /, filter: Any = None, *args: object, **kwargs: object) -> object:
+    """The document, None, or `ALONE` for a call that cannot be merged."""
+    wanted = filter.get("_id") if type(filter) in _PLAIN_MAPPINGS and len(filter) == 1 else filter
+    if type(wanted) not in ids.TYPES or ((kwargs or len(args) > 1) and not _can_share(args, kwargs)):
+        return ALONE
     facts = catalog.recall(collection)
+    if facts is not None and not facts.is_plain:
+        here.look_in_vain()
+        return ALONE
+    projection, comment = projections.read(args[0] if args else kwargs.get("projection")), kwargs.get("comment")
     options, preference, level = collection.codec_options, collection.read_preference, collection.read_concern.level
     key = ids.key_of(wanted, options.uuid_representation)
-    if (
-        key is None
-        or projection is None
-        or (facts is not None and not facts.is_plain)
-        or level == "linearizable"  # it holds only for a query that names one document
-        or (call := new_call(collection, comment := kwargs.get("comment"))) is None
-    ):
-        return Collection.find_one(collection, filter, *args, **kwargs)
+    # A linearizable read holds only for a query that names one document.
+    if key is None or projection is None or level == "linearizable":
+        return ALONE
+    call: Call[Wanted] | None = Call.begin(collection, comment, {"filter": {"_id": wanted}, "limit": 1})
+    if call is None:
+        return ALONE
     call.payload = key, wanted
     size = (len(key) if isinstance(key, bytes) else 0) + (facts.document_size if facts else 0)
     likeness = (projection.name, comment, level, preference.mode and repr(preference), options.uuid_representation)
-    outcome = Reads.merge(traffic, likeness, call, size, collection, projection, comment)
-    if outcome is ALONE:
-        return call.go_alone(Collection.find_one, collection, filter, *args, **kwargs)
-    return None if outcome is None else cast(Document, _decode(outcome, options))
+    with call:
+        outcome = Reads.merge(here, likeness, call, size, collection, projection, comment)
+        if outcome is ALONE:
+            return call.go_alone(partial(direct.Collection.find_one, collection, filter, *args, **kwargs))
+        found = [_decode(outcome, options)] if isinstance(outcome, memoryview) else []
+        if call.reporter is not None:
+            call.own_reply = {"cursor": {"firstBatch": found, "id": bson.Int64(0), "ns": collection.full_name}}
+        return found[0] if found else None
 
 
-def can_share(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _can_share(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     """Whether the arguments after the filter come to a projection and a comment at most."""
     return len(args) <= 1 and all(
         name == "comment" or (name == "projection" and not args) or (value is None and name in _NEUTRAL_IF_NONE)
@@ -61,25 +68,23 @@ def can_share(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     )
 
 
-def _decode(fields: memoryview, options: CodecOptions[Any]) -> Any:
+def _decode(fields: memoryview, options: CodecOptions) -> object:
     """Decode a document inside another, as it is in a reply: only there do `DBRef` and a `dict` decoder apply."""
     size = len(fields) + 4
     return bson.decode(b"".join((_ENVELOPE.pack(size + 8, b"\x03d\0", size), fields, b"\0")), options)["d"]
 
 
-class Reads(Batch):
+class Reads(Batch[Wanted]):
     """Each caller gets bytes, and decodes them itself: its objects and its decoding errors are its own."""
 
     operation = "find"
     can_repeat = True
 
-    def __init__(
-        self, traffic: Traffic, likeness: object, collection: Any, projection: Projection, comment: str | None
-    ) -> None:
-        super().__init__(traffic, likeness, collection)
+    def __init__(self, hub: HubContext, collection: Collection, projection: Projection, comment: str | None) -> None:
+        super().__init__(hub, collection)
         self._projection, self._comment = projection, comment
 
-    def selector(self) -> Any:
+    def selector(self) -> _ServerMode:
         return self.collection.read_preference
 
     def prepare(self) -> bool:
@@ -91,7 +96,7 @@ class Reads(Batch):
             self.dismiss()
         return facts is not None
 
-    def send(self, calls: list[Call]) -> None:
+    def send(self, calls: list[Call[Wanted]]) -> None:
         while calls and (found := self._fetch(dict(call.payload for call in calls))) is not None:
             # Had the collection been given a collation since we looked, "A" would match the "a" that
             # another caller asked for. So a string is missing only if no string at all was found.
@@ -106,7 +111,7 @@ class Reads(Batch):
                 self.answer(call, fields)
             calls = list(self.calls)
 
-    def _fetch(self, wanted: dict[ids.Key, Any]) -> dict[ids.Key, memoryview] | None:
+    def _fetch(self, wanted: dict[ids.Key, object]) -> dict[ids.Key, memoryview] | None:
         """Each document's fields, by key. None if the callers must find out for themselves."""
         query, most = {"_id": {"$in": list(wanted.values())}}, len(wanted) + 1
         # Not `find` with raw documents: PyMongo would miss an error's labels and topology version.
@@ -134,7 +139,13 @@ class Reads(Batch):
             facts.document_size = sum(map(len, replies)) // len(found)
         return found
 
-    def follow_up(self) -> None:
+    def serve(self) -> None:
+        super().serve()
+        if self._sent and not self.hub.forked:
+            self._renew_facts()
+
+    def _renew_facts(self) -> None:
+        """Runs when nobody waits any more."""
         facts = catalog.recall(self.collection)
         if facts is not None and not facts.is_fresh():
             facts.learned = monotonic()  # so that no other batch asks too

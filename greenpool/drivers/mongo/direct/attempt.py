@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from logging import DEBUG
-from os import getpid
 from typing import Any
 
 from bson.errors import BSONError
@@ -21,9 +20,10 @@ from pymongo.synchronous.mongo_client import _ClientCheckout, _ClientConnectionR
 from pymongo.synchronous.server import Server
 from pymongo.typings import _Address
 
-from greenpool.drivers.mongo.direct.exchange import Client, Exchange, Facts, Query, Route
+from greenpool.drivers.mongo.direct.exchange import Exchange, Facts, Query, Route
 from greenpool.drivers.mongo.errors import MongoPoolClosed
-from greenpool.runtime import INHERITED
+from greenpool.drivers.mongo.seam import Client
+from greenpool.runtime import INHERITED, process_id
 
 ORDINARY = object()
 """The outcome of an operation that is not covered. Nothing has been done for it."""
@@ -66,7 +66,7 @@ class Attempt(Exchange):
             self.server_session = session._server_session
         if _COMMAND_LOGGER.isEnabledFor(DEBUG) or _SERVER_SELECTION_LOGGER.isEnabledFor(DEBUG):
             return ORDINARY
-        self.client, self.session, self.is_timed, self.pid = client, session, bool(timeout), getpid()
+        self.client, self.session, self.is_timed, self.pid = client, session, bool(timeout), process_id()
         try:
             try:
                 topology = self.topology = client._get_topology()
@@ -146,7 +146,7 @@ class Attempt(Exchange):
         preference: _ServerMode | None,
         address: _Address | None,
     ) -> Any:
-        if self.pid != getpid():
+        if self.pid != process_id():
             raise MongoPoolClosed(INHERITED) from failures.pop()  # the parent goes on with it
         client, is_read = self.client, preference is not None
         retryable = retryable and (client.options.retry_reads if is_read else client.options.retry_writes)

@@ -25,18 +25,17 @@ from pymongo.read_preferences import ReadPreference, _ServerMode
 from pymongo.server_selectors import any_server_selector
 from pymongo.synchronous.client_session import ClientSession
 from pymongo.synchronous.command_runner import _run_command
-from pymongo.synchronous.mongo_client import MongoClient
-from pymongo.synchronous.pool import Connection
 from pymongo.synchronous.server import Server
 from pymongo.synchronous.topology import Topology
 from pymongo.topology_description import TOPOLOGY_TYPE, TopologyDescription
 from pymongo.write_concern import WriteConcern
 
+from greenpool.drivers.mongo.connection import Connection
 from greenpool.drivers.mongo.direct.wire import Wire
+from greenpool.drivers.mongo.seam import Client
 
 Document = MutableMapping[str, Any]
 Codec = CodecOptions[Any]
-Client = MongoClient[Any]
 Unpack = Callable[..., list[dict[str, Any]]]
 Query = tuple[Document, str, Codec, Unpack | None]
 """A `find` or `getMore`, its database, and how to decode its reply."""
@@ -213,7 +212,7 @@ class Exchange(Wire):
     def _has_authenticated_after(self, error: OperationFailure | NotPrimaryError) -> bool:
         if getattr(error, "code", None) != _REAUTHENTICATION_REQUIRED_CODE:
             return False
-        connection = Connection.__new__(Connection)
+        connection = Connection.__new__(Connection)  # whose `command` is PyMongo's
         connection.__dict__ = self.__dict__
         connection.authenticate(reauthenticate=True)
         return True
