@@ -9,16 +9,16 @@ import threading
 import time
 from pathlib import Path
 
-import greenlet
 import pytest
 
 from greenpool.runtime import patched_runtime
+from greenpool.testing import tasks
+from greenpool.testing.tasks import PATIENCE, Interruption, eventually, until_stats
 from tools.census import greenlets, sockets
 
 ROOT = Path(__file__).resolve().parent.parent
 RUNTIME = patched_runtime()
 GREEN = RUNTIME != "threads"
-PATIENCE = 20
 
 if RUNTIME == "gevent":
     from gevent import Timeout, get_hub
@@ -48,69 +48,17 @@ else:
         return thread
 
 
-__all__ = ["Timeout", "call_soon", "pause", "spawn_linked", "spawn_raw"]
+__all__ = ["Interruption", "Timeout", "call_soon", "eventually", "pause", "spawn_linked", "spawn_raw", "until_stats"]
 
 
-class Interruption(BaseException):
-    pass
+class Task(tasks.Task):
+    """Started as an application starts its own."""
 
-
-class Task:
-    """A greenlet or thread whose outcome, be it any exception, is kept for the test."""
-
-    def __init__(self, function, *args, **kwargs):
-        self.value = self.error = self.greenlet = None
-        self.done = False
-        self._finished = threading.Event()
-
-        def run():
-            try:
-                self.greenlet = greenlet.getcurrent()
-                self.value = function(*args, **kwargs)
-            except BaseException as error:
-                self.error = error
-            self.done = True
-            self._finished.set()
-
-        spawn_linked(run)
-
-    def join(self, timeout=PATIENCE):
-        assert self.done or self._finished.wait(timeout), "the task is stuck"
-        return self
-
-    def result(self, timeout=PATIENCE):
-        if self.join(timeout).error is not None:
-            raise self.error
-        return self.value
-
-    def interrupt(self, error=None):
-        """Throw into it in the hub's next turn."""
-        error = error or Interruption()
-        call_soon(lambda: self.done or self.greenlet.throw(error))
-        return error
+    spawn = staticmethod(spawn_linked)
 
 
 def run_all(count, function, timeout=60):
     return [task.result(timeout) for task in [Task(function, number) for number in range(count)]]
-
-
-def eventually(condition, timeout=PATIENCE):
-    deadline = time.monotonic() + timeout
-    while not (outcome := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.002)
-    return outcome
-
-
-def until_stats(pool, timeout=PATIENCE, **expected):
-    def actual():
-        stats = pool.stats()
-        return {name: getattr(stats, name) for name in expected}
-
-    try:
-        eventually(lambda: actual() == expected, timeout)
-    except AssertionError:
-        assert actual() == expected
 
 
 class Holding(Task):

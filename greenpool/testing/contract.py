@@ -1,17 +1,17 @@
-"""The tests themselves."""
+"""The tests of lending. Those of faults and limits are inherited."""
 
-import contextlib
 import os
 import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Unpack
 
-from greenpool import Pool, configure, scope
+from greenpool import scope
 from greenpool.errors import PoolClosed, PoolTimeout
-from greenpool.frameworks import max_connections
+from greenpool.settings import SettingsKeywords
+from greenpool.testing.faults import Faults
 from greenpool.testing.storm import Storm
 from greenpool.testing.tasks import (
     PATIENCE,
@@ -28,53 +28,11 @@ from greenpool.testing.tasks import (
 SLOW = 0.2
 
 
-class DriverContract:
+class DriverContract(Faults):
     """Inherit from this in a class whose name starts with `Test`, write the four methods, and run pytest.
 
     The tests run on the runtime that has patched the process, against a real server.
     """
-
-    storm_seconds = 0.4
-    """The least that each storm lasts."""
-
-    def make_pool(self, **settings: Any) -> Pool[Any]:
-        """A new pool with these settings."""
-        raise NotImplementedError
-
-    def echo(self, client: Any, text: str, delay: float) -> str:
-        """Send `text` to the server, and return what it sends back `delay` seconds later."""
-        raise NotImplementedError
-
-    def identify(self, client: Any) -> Hashable:
-        """Ask the server which of its connections this is."""
-        raise NotImplementedError
-
-    def drop(self, identities: Sequence[Any]) -> None:
-        """Have the server close these connections, and return once it has."""
-        raise NotImplementedError
-
-    def setup_method(self) -> None:
-        self._cleanup = contextlib.ExitStack()
-
-    def teardown_method(self) -> None:
-        self._cleanup.close()
-
-    def _open(self, **settings: Any) -> Pool[Any]:
-        pool = self.make_pool(**settings)
-        self._cleanup.callback(pool.close, 1)
-        return pool
-
-    def _identity(self, pool: Pool[Any]) -> Hashable:
-        with pool.lease(timeout=PATIENCE) as client:
-            return self.identify(client)
-
-    def _ask(self, pool: Pool[Any], text: str = "hello", delay: float = 0) -> None:
-        with pool.lease(timeout=PATIENCE) as client:
-            expect(self.echo(client, text, delay), text, "the reply")
-
-    def _expect_whole(self, pool: Pool[Any], size: int) -> None:
-        until_stats(pool, in_use=0, leases=0, waiting=0)
-        expect(hold_together(pool, size, lambda client: self.echo(client, "whole", 0)), ["whole"] * size, "replies")
 
     def test_making_a_pool_opens_nothing(self) -> None:
         pool = self._open(min_size=2)
@@ -123,7 +81,7 @@ class DriverContract:
             for number in range(5):
                 tasks.append(Task(wait, number))
                 until_stats(pool, waiting=number + 1)
-            expect(isinstance(Task(wait, -1, 0.01).join(), PoolTimeout), True, "whether the impatient one timed out")
+            expect(isinstance(Task(wait, -1, 0.01).join().error, PoolTimeout), True, "whether one timed out")
         for task in tasks:
             task.result()
         expect(served, list(range(5)), "the order")
@@ -143,9 +101,9 @@ class DriverContract:
         ready: list[Hashable] = []
         steps: list[str] = []
 
-        def call(client: Any) -> None:
+        def call(client: object) -> None:
             ready.append(self.identify(client))
-            eventually(lambda: len(ready) == 10, "ten connections were open")
+            eventually(lambda: len(ready) == 10, what="ten connections were open")
             steps.append("start")
             self.echo(client, "slow", SLOW)
             steps.append("end")
@@ -171,7 +129,7 @@ class DriverContract:
 
         thrown: list[BaseException] = []
         task = Task(call)
-        left_with = task.join()
+        left_with = task.join().error
         expect(caught, thrown, "what the call raised")
         if not swallow:
             expect([left_with], thrown, "what left the lease")
@@ -197,11 +155,10 @@ class DriverContract:
         expect(self._identity(pool) == first, False, "whether a cleared connection was lent again")
         pool.close()
         until_stats(pool, open=0, created=2, closed=2)
-        expect(isinstance(Task(self._ask, pool).join(), PoolClosed), True, "whether a closed pool raises PoolClosed")
+        expect(isinstance(Task(self._ask, pool).join().error, PoolClosed), True, "whether it raises PoolClosed")
 
     def test_the_process_wide_cap_covers_it(self) -> None:
-        self._cleanup.callback(configure, max_connections=str(max_connections()))
-        configure(max_connections=2)
+        self._cap(2)
         first, second = self._open(), self._open()
         hold_together(first, 2, self.identify)
         hold_together(second, 2, self.identify)
@@ -229,14 +186,14 @@ class DriverContract:
         with pool.lease() as client:
             own = self.identify(client)
             task = Task(in_flight)
-            eventually(lambda: steps, "a call was under way")
+            eventually(lambda: steps, what="a call was under way")
             _run_in_child(in_child)
             expect(self.identify(client), own, "the parent's connection")
         task.result()
         expect(steps, ["sent", "answered"], "the parent's call")
         expect(set(hold_together(pool, 3, self.identify)), parents, "the parent's connections")
 
-    def _weather(self, size: int, callers: int, seed: int, **settings: Any) -> None:
+    def _weather(self, size: int, callers: int, seed: int, **settings: Unpack[SettingsKeywords]) -> None:
         pool = self._open(max_size=size, **settings)
         storm = Storm(pool, self.echo, seed)
         storm.rage(callers, self.storm_seconds)
@@ -272,7 +229,7 @@ def _run_in_child(work: Callable[[], None]) -> None:
         return bool(ended)
 
     try:
-        eventually(has_exited, "the forked child had exited")
+        eventually(has_exited, what="the forked child had exited")
     finally:
         if not statuses:
             os.kill(child, signal.SIGKILL)

@@ -4,12 +4,12 @@ import contextlib
 import random
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Generic
 
 from greenpool import Pool, scope
 from greenpool.errors import PoolTimeout
 from greenpool.runtime import monotonic
-from greenpool.testing.tasks import PATIENCE, Interruption, Task, is_green, pause
+from greenpool.testing.tasks import PATIENCE, Client, Interruption, Task, is_green, pause
 
 ENOUGH = 30  # replies, and interruptions, before a storm counts as one
 
@@ -18,8 +18,8 @@ class _Failure(Exception):
     """The application's own."""
 
 
-class Storm:
-    def __init__(self, pool: Pool[Any], echo: Callable[[Any, str, float], str], seed: int) -> None:
+class Storm(Generic[Client]):
+    def __init__(self, pool: Pool[Client], echo: Callable[[Client, str, float], str], seed: int) -> None:
         self._pool, self._echo, self._random = pool, echo, random.Random(seed)
         self._over = False
         self.counts: Counter[str] = Counter()
@@ -60,7 +60,7 @@ class Storm:
                 self.faults.append(f"a caller got {error!r}")
                 return
 
-    def _ask(self, client: Any) -> None:
+    def _ask(self, client: Client) -> None:
         text = f"storm-{self._random.getrandbits(48)}"
         reply = self._echo(client, text, self._random.choice((0, 0, 0, 0.003)))
         self.counts["replies"] += 1

@@ -4,6 +4,7 @@ import pytest
 
 import greenpool
 from greenpool import PoolFull, PoolTimeout, get_pool
+from greenpool.settings import StallTimeout
 from tests.support import Holding, Task, eventually, lease_once, pause, queue_up, run_all, run_program, until_stats
 
 
@@ -45,11 +46,62 @@ def test_a_leased_connection_is_never_taken(tenant):
     assert waiter.result() is not holding.client
 
 
-def test_asking_for_a_second_key_at_the_cap_times_out_with_the_counts(tenant):
+def test_a_timeout_at_the_cap_names_the_cap_and_who_has_the_places(tenant):
     greenpool.configure(max_connections=1)
-    with tenant("a").lease(), pytest.raises(PoolTimeout, match="has 1 open, and max_connections is 1"):
-        lease_once(tenant("b"), timeout=0.05)
+    with tenant("a").lease(), pytest.raises(PoolTimeout, match=r"has 1 open, and max_connections is 1; \S+#a has 1"):
+        Task(lease_once, tenant("b"), timeout=0.05).result()
     assert lease_once(tenant("b"))
+
+
+def test_a_deadlock_at_the_cap_is_broken_by_one_connection_for_each_level_and_one_warning(factory, tenant, caplog):
+    greenpool.configure(max_connections=1)
+    with tenant("a").lease(), tenant("b").lease(), tenant("c").lease():
+        assert len(factory.live) == 3
+    eventually(lambda: len(factory.live) == 1)
+    assert caplog.text.count("beyond the cap") == 1
+
+
+def test_holders_who_nest_two_pools_in_opposite_orders_are_all_served(factory, tenant):
+    def work(number):
+        with tenant(number % 2).lease():
+            time.sleep(0.002)
+            return lease_once(tenant(1 - number % 2))
+
+    greenpool.configure(max_connections=4)
+    assert all(run_all(8, work))
+    assert factory.most_live <= 5
+
+
+def test_a_holder_goes_beyond_the_cap_in_the_end_if_the_other_places_never_come_free(factory, tenant, monkeypatch):
+    monkeypatch.setattr("greenpool._core.limit.DEADLOCKED_AFTER", 0.5)
+    greenpool.configure(max_connections=2)
+    subscriber = Holding(tenant("subscriber"))
+    with tenant("outer").lease():
+        with pytest.raises(PoolTimeout):
+            lease_once(tenant("inner"), timeout=0.25)
+        assert lease_once(tenant("inner"))
+    subscriber.finish()
+
+
+def test_a_holder_who_needs_a_second_pool_goes_before_those_who_hold_nothing(factory, tenant):
+    greenpool.configure(max_connections=2)
+    with tenant("outer").lease():
+        other = Holding(tenant("other"))
+        earlier = queue_up(tenant("earlier"))
+        Task(lambda: (until_stats(tenant("inner"), waiting=1), other.finish()))
+        with tenant("inner").lease():
+            assert not earlier.done
+    assert earlier.result() and factory.most_live == 2
+
+
+def test_the_default_wait_lasts_while_the_line_at_the_cap_moves(tenant):
+    def work(number):
+        with tenant(number, acquire_timeout=StallTimeout(0.6)).lease():
+            time.sleep(0.03)
+        return True
+
+    greenpool.configure(max_connections=1)
+    assert all(run_all(30, work))
 
 
 def test_a_busy_key_cannot_starve_a_quiet_one(tenant):

@@ -3,7 +3,6 @@
 import contextlib
 import signal
 import socket
-import threading
 
 import pg8000.dbapi
 
@@ -37,7 +36,7 @@ class LineClient:
 
 
 def pg8000_pool(postgres, **options):
-    return get_pool(DBAPI(pg8000.dbapi.connect), user="postgres", host=HOST, port=postgres.port, **options)
+    return get_pool(DBAPI(pg8000.dbapi.connect), host=HOST, **{"user": "postgres", "port": postgres.port} | options)
 
 
 def run(connection, query, *parameters):
@@ -82,39 +81,3 @@ def hit_time_limit():
         signal.raise_signal(signal.SIGUSR1)
     finally:
         signal.signal(signal.SIGUSR1, earlier)
-
-
-class Relay:
-    """Passes connections on to a local port, and can cut them: MongoDB has no command that does."""
-
-    def __init__(self, port):
-        self._listener = socket.create_server((HOST, 0))
-        self.port, self._target, self._pairs = self._listener.getsockname()[1], port, {}
-        self._closing = False
-        self._acceptor = threading.Thread(target=self._accept, daemon=True)
-        self._acceptor.start()
-
-    def _accept(self):
-        while (near := self._listener.accept()[0]) and not self._closing:
-            far = socket.create_connection((HOST, self._target))
-            self._pairs[f"{HOST}:{far.getsockname()[1]}"] = near
-            for ends in ((near, far), (far, near)):
-                threading.Thread(target=self._pump, args=ends, daemon=True).start()
-        near.close()
-
-    @staticmethod
-    def _pump(source, sink):
-        with contextlib.suppress(OSError):
-            while data := source.recv(65536):
-                sink.sendall(data)
-        with contextlib.suppress(OSError):
-            sink.shutdown(socket.SHUT_RDWR)
-
-    def cut(self, address):
-        self._pairs[address].shutdown(socket.SHUT_RDWR)
-
-    def close(self):
-        self._closing = True
-        socket.create_connection((HOST, self.port)).close()
-        self._acceptor.join()
-        self._listener.close()

@@ -1,15 +1,15 @@
 """The one contract, on every driver."""
 
-import contextlib
 import uuid
+from unittest import SkipTest
 
 import pytest
 from zope.interface import implementer
 
 import greenpool
 from greenpool.interfaces import IDriver
-from greenpool.testing import DriverContract
-from tests.drivers.support import LineClient, Relay, pg8000_pool, run, terminate
+from greenpool.testing import DriverContract, Relay
+from tests.drivers.support import LineClient, pg8000_pool, run, terminate
 from tests.support import green, run_program
 from tools.servers import HOST
 
@@ -30,7 +30,7 @@ class OnRedis(DriverContract):
 
 class TestRedis(OnRedis):
     def make_pool(self, **settings):
-        return greenpool.get_pool(self.server.url, suffix=fresh(), **settings)
+        return greenpool.get_pool(f"redis://{HOST}:{self.route(self.server.port)}", suffix=fresh(), **settings)
 
     def echo(self, client, text, delay):
         if not delay:
@@ -43,7 +43,8 @@ class TestRedis(OnRedis):
 
 class TestPlainCallable(OnRedis):
     def make_pool(self, **settings):
-        return greenpool.Pool(lambda: LineClient(self.server.port), check=self.identify, **settings)
+        port = self.route(self.server.port)
+        return greenpool.Pool(lambda: LineClient(port), check=self.identify, **settings)
 
     def echo(self, client, text, delay):
         return client.ask(*([f"BLPOP nothing {delay}"] if delay else []), f"ECHO {text}")
@@ -69,21 +70,25 @@ class OnPostgres(DriverContract):
 
 class TestPostgres(OnPostgres):
     def make_pool(self, **settings):
-        return greenpool.get_pool(self.server.url, suffix=fresh(), **settings)
+        url = f"postgresql://postgres@{HOST}:{self.route(self.server.port)}/postgres"
+        return greenpool.get_pool(url, suffix=fresh(), **settings)
 
 
 class TestDBAPI(OnPostgres):
     def make_pool(self, **settings):
-        return pg8000_pool(self.server, suffix=fresh(), **settings)
+        return pg8000_pool(self.server, port=self.route(self.server.port), suffix=fresh(), **settings)
 
 
 class TestMongo(DriverContract):
+    checks_idle_connections = False  # nor does PyMongo
+
     @pytest.fixture(autouse=True)
     def _server(self, mongo):
         self.port = mongo.members[0].port
 
     def make_pool(self, **settings):
-        return greenpool.get_pool(f"mongodb://{HOST}:{self.port}/?directConnection=true", suffix=fresh(), **settings)
+        url = f"mongodb://{HOST}:{self.route(self.port)}/?directConnection=true"
+        return greenpool.get_pool(url, suffix=fresh(), **settings)
 
     def echo(self, client, text, delay):
         if delay:
@@ -94,11 +99,11 @@ class TestMongo(DriverContract):
         return client.admin.command("whatsmyuri")["you"]
 
     def drop(self, identities):
-        for identity in identities:
-            self.relay.cut(identity)
+        """MongoDB has no command that does."""
+        self.relay.reset([int(identity.rpartition(":")[2]) for identity in identities])
 
     def test_connections_that_the_server_dropped_are_replaced(self):
-        with contextlib.closing(Relay(self.port)) as self.relay:
+        with Relay(self.port) as self.relay:
             self.port = self.relay.port
             super().test_connections_that_the_server_dropped_are_replaced()
 
@@ -141,6 +146,12 @@ class TestTheContractItself:
         contract.storm_seconds = 15  # it ends at the first fault
         with pytest.raises(AssertionError, match=r"the reply|answered with"):
             self.run(contract, test)
+
+    def test_a_subclass_with_only_the_four_methods_skips_the_network_faults(self, redis_server):
+        contract = TestPlainCallable()
+        contract.make_pool = lambda **settings: greenpool.Pool(lambda: LineClient(redis_server.port), **settings)
+        with pytest.raises(SkipTest, match="route"):
+            self.run(contract, "test_connects_that_an_outage_left_silent_keep_nobody_out")
 
     def test_it_needs_no_pytest_and_no_driver(self):
         run_program("""
