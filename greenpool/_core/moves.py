@@ -272,7 +272,9 @@ class QueueMoves(QueueRecords):
             self._distrust(slot)
         self._count_out(slot)
         slot.state, slot.worker = LOOSE, None
-        if worked:
+        if worked and job is RESETTING and self._probe is not None and self.waiters and not self._probe(slot.client):
+            self._start(slot, CHECKING)
+        elif worked:
             self.place(slot, now)
         else:
             self._retire(slot, Reason.BROKEN)

@@ -88,8 +88,9 @@ def test_a_holder_who_needs_a_second_pool_goes_before_those_who_hold_nothing(fac
     with tenant("outer").lease():
         other = Holding(tenant("other"))
         earlier = queue_up(tenant("earlier"))
-        Task(lambda: (until_stats(tenant("inner"), waiting=1), other.finish()))
-        with tenant("inner").lease():
+        inner = tenant("inner")
+        Task(lambda: (until_stats(inner, waiting=1), other.finish()))
+        with inner.lease():
             assert not earlier.done
     assert earlier.result() and factory.most_live == 2
 

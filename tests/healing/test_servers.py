@@ -48,12 +48,13 @@ def test_a_redis_that_takes_three_clients_serves_thirty_callers():
         assert run_all(30, lambda _: [client.blpop("nothing", 0.002) for _ in range(3)]) == [[None] * 3] * 30
 
 
-def test_a_timeout_names_the_subscriptions_that_hold_the_connections(redis_server):
-    client = get_pool(redis_server.url, max_size=1, acquire_timeout=0.2).client
-    with client.pubsub() as first, client.pubsub() as second:
-        first.subscribe("news")
-        with pytest.raises(PoolTimeout, match="by a subscription"):
-            second.subscribe("news")
+def test_a_timeout_names_the_subscription_that_has_held_a_connection_longest(redis_server):
+    pool = get_pool(redis_server.url, max_size=2, acquire_timeout=0.5)
+    with pool.client.pubsub() as subscriber:
+        subscriber.subscribe("news")
+        with pool.lease() as client, pytest.raises(PoolTimeout, match="by a subscription"):
+            client.ping()
+            Task(pool.client.ping).result()
 
 
 @pytest.mark.parametrize(("cap", "requests"), [(4, 40), (50, 500 if GREEN else 100)])
