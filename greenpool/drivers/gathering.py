@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from greenlet import GreenletExit, getcurrent, greenlet
 
@@ -139,7 +139,7 @@ def pass_turn(hub: HubContext) -> None:
     runtime.park(waiter, None, False)
 
 
-_under_way: dict[Gathering[Call], None] = {}
+_under_way: dict[Gathering[Any], None] = {}
 
 
 def _dismiss_parents_callers() -> None:

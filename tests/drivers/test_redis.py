@@ -255,6 +255,19 @@ def test_closing_the_pool_ends_a_blocked_command_without_a_retry(connect, on_ser
         pool.client.ping()
 
 
+def test_a_command_that_retries_after_its_pool_has_closed_opens_no_socket(connect, on_server, redis_admin, name):
+    class AfterTheClose(NoBackoff):
+        def compute(self, failures):
+            pool.close(timeout=0)
+            return 0
+
+    pool = connect(retry=Retry(AfterTheClose(), 3))
+    task = Task(pool.client.blpop, name, 0)
+    until_blocked(on_server, 1)
+    redis_admin.client_kill_filter(_id=on_server()[0]["id"])
+    assert isinstance(task.join().error, PoolClosed) and not on_server()
+
+
 def test_a_drain_lets_a_lease_finish(connect):
     pool = connect()
     with pool.lease() as client:

@@ -10,6 +10,7 @@ from redis.retry import Retry
 import greenpool
 from greenpool.drivers.redis import Redis
 from greenpool.drivers.redis.connection import Tracked
+from greenpool.drivers.redis.pipelining import Batch
 from tests.drivers.support import hit_time_limit
 from tests.support import Task, eventually, green, run_all, run_program, until_stats
 from tests.twins.redis_support import MAKERS, ScriptedServer, outcome_of
@@ -174,6 +175,30 @@ def test_a_signal_in_the_sender_leaves_nobody_waiting(redis_server, monkeypatch)
         outcomes = run_all(6, lambda number: outcome_of(client.echo, number))
     assert {each[0] for each in outcomes[2:]} == {redis.ConnectionError}
     assert run_all(6, client.echo) == [b"%d" % number for number in range(6)]
+
+
+def test_a_command_from_inside_the_sender_does_not_wait_for_itself(redis_server, monkeypatch):
+    client, seal, inside = Redis.from_url(redis_server.url), Batch.seal, []
+
+    def seal_after_a_finalizer(batch):
+        if not inside:
+            inside.append("began")
+            inside.append(client.echo("inside"))
+        seal(batch)
+
+    monkeypatch.setattr(Batch, "seal", seal_after_a_finalizer)
+    assert all(run_all(6, client.echo, timeout=20)) and inside == ["began", b"inside"]
+
+
+def test_a_holder_of_other_connections_is_served_under_a_full_cap(redis_server, factory):
+    greenpool.configure(max_connections=4)
+    client, other = Redis.from_url(redis_server.url), greenpool.Pool(factory)
+
+    def request(_):
+        with other.lease():
+            return client.ping()
+
+    assert all(run_all(20, request, timeout=20))
 
 
 def test_a_forked_child_sends_none_of_its_parents_gathered_commands(redis_server, name):

@@ -25,10 +25,17 @@ def outcome_of(function, *args, **kwargs):
         return type(error), str(error)
 
 
+def _first_difference(ours, theirs):
+    if type(ours) is type(theirs) is list and len(ours) == len(theirs):
+        return next(_first_difference(*pair) for pair in zip(ours, theirs, strict=True) if pair[0] != pair[1])
+    return f"{ours!r:.500} where redis-py has {theirs!r:.500}"
+
+
 def twins(scenario):
     """Run `scenario(from_url)` on each kind of client. Returns the outcome that they must share."""
     outcomes = {kind: scenario(from_url) for kind, from_url in MAKERS.items()}
-    assert outcomes == dict.fromkeys(MAKERS, outcomes["redis-py"])
+    for kind, outcome in outcomes.items():
+        assert outcome == outcomes["redis-py"], f"{kind}: {_first_difference(outcome, outcomes['redis-py'])}"
     return outcomes["redis-py"]
 
 

@@ -1,6 +1,7 @@
 """`greenpool.Redis` and `ConnectionPool` beside redis-py's own."""
 
 import gc
+import threading
 
 import pytest
 import redis
@@ -178,11 +179,13 @@ def test_a_moving_push_sends_later_commands_to_the_new_host(caplog):
             ScriptedServer("127.0.0.2", lambda words: words[0] == "GET" and b"+new\r\n", old.address[1]),
         ):
             client = from_url(f"redis://{HOST}:{old.address[1]}", protocol=3)
+            before = set(threading.enumerate())
             try:
                 return [client.get("key") for _ in range(3)]
             finally:
-                # Its timer would keep the interpreter for a minute.
-                client.connection_pool._maint_notifications_pool_handler.cancel_scheduled_tasks()
+                for each in set(threading.enumerate()) - before:
+                    if isinstance(each, threading.Timer):
+                        each.cancel()  # it would keep the interpreter for a minute
 
     assert twins(scenario) == [b"old", b"new", b"new"]
     assert not [record for record in caplog.records if record.levelname == "ERROR"]

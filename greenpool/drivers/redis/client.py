@@ -11,6 +11,7 @@ from redis.retry import Retry
 
 from greenpool.drivers.redis import options
 from greenpool.drivers.redis.commands import QUICK
+from greenpool.drivers.redis.deferred import DeferredConnection
 from greenpool.drivers.redis.driver import RedisDriver
 from greenpool.drivers.redis.exchange import Exchange
 from greenpool.drivers.redis.lending import Lender
@@ -95,8 +96,8 @@ class ConnectionPool(LendingPool):
     def max_connections(self, size: int) -> None:
         self._move({"max_connections": size})
 
-    def exchange(self) -> Exchange:
-        return Exchange(self.lender, self, self.connection_kwargs)
+    def _defer(self) -> DeferredConnection:
+        return DeferredConnection(self.lender, self, self.connection_kwargs)
 
     def set_retry(self, retry: Retry) -> None:
         self.connection_kwargs["retry"] = retry
@@ -115,7 +116,9 @@ class ConnectionPool(LendingPool):
             self.pool.close()
 
 
-_OUR_POOLS = (ConnectionPool, LendingPool)  # a subclass may have overridden `get_connection`
+# An override of `get_connection` or `parse_response` is called, and given all that a connection has.
+_OUR_POOLS = (ConnectionPool, LendingPool)
+_parse_response = redis.Redis.parse_response
 
 
 class Redis(redis.Redis):
@@ -146,16 +149,18 @@ class Redis(redis.Redis):
     def _execute_command(self, *args: object, **options: object) -> Any:
         """redis-py's own, less what a quick command has no use for. Tracers wrap the method that calls this one."""
         pool, name = self.connection_pool, args[0]
-        if self.connection is not None or name not in QUICK or type(pool) not in _OUR_POOLS or keeps_metrics():
+        is_usual = type(pool) in _OUR_POOLS and type(self).parse_response is _parse_response
+        if not is_usual or self.connection is not None or name not in QUICK or keeps_metrics():
             return super()._execute_command(*args, **options)
-        exchange = pool.exchange()
+        lender: Lender = pool.lender  # type: ignore[attr-defined]
+        exchange = Exchange(lender, pool)
 
         def attempt() -> object:
             exchange.send_quick(args, options)
-            return self.parse_response(exchange, name, **options)
+            return _parse_response(self, exchange, name, **options)
 
         try:
-            return exchange.retry.call_with_retry(attempt, exchange.disconnect)
+            return lender.factory.sample.retry.call_with_retry(attempt, exchange.disconnect)
         finally:
             exchange.finish()
 

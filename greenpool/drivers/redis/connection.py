@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import redis
+from redis._parsers import _HiredisParser
 from redis.backoff import NoBackoff
 from redis.connection import AbstractConnection
 from redis.retry import Retry
@@ -24,8 +25,14 @@ _ONE_ATTEMPT = Retry(NoBackoff(), 0)
 _AGES = 1e8  # a socket takes no endless timeout
 
 
-class Held(redis.ResponseError):
+class _Held(redis.ResponseError):
     """Stands for an error reply, such as LOADING, at which redis-py would drop the replies behind it."""
+
+
+def _restored(reply: object) -> object:
+    if isinstance(reply, _Held):
+        return reply.args[0]
+    return [_restored(each) for each in reply] if isinstance(reply, list) else reply
 
 
 class _ErrorParser:
@@ -38,7 +45,7 @@ class _ErrorParser:
         if self.held is None or not isinstance(error, redis.ConnectionError):
             return error
         self.held.append(error)
-        return Held()
+        return _Held(error)
 
 
 class Tracked(AbstractConnection):
@@ -61,6 +68,7 @@ class Tracked(AbstractConnection):
     _blocks_for = 0.0
     _handshake_timeout = UNLIMITED
     _errors: _ErrorParser
+    _sock: Any
 
     def set_parser(self, parser_class: Any) -> None:
         super().set_parser(parser_class)
@@ -211,7 +219,10 @@ class Tracked(AbstractConnection):
                     reply = redis.ConnectionError("The previous master is now a slave")
         self.owed -= 1
         if held:
-            reply, self.stale = held[0], True
+            # hiredis raises such an error only from the head of a list. The other parsers raise it from anywhere.
+            is_inside = isinstance(self._parser, _HiredisParser) and isinstance(reply, list)
+            reply = _restored(reply) if is_inside and not isinstance(reply[0], _Held) else held[0]
+            self.stale = True
             held.clear()
         return reply
 

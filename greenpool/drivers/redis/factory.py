@@ -15,7 +15,7 @@ from redis.retry import Retry
 
 from greenpool.drivers.credentials import Credentials, Login
 from greenpool.drivers.redis.connection import Tracked, tracked
-from greenpool.drivers.redis.options import Options, Target
+from greenpool.drivers.redis.options import Target
 from greenpool.multiplex import DeferredConnectError, FatalConnectError
 
 # A class of the user's own may change what is sent, so its commands must go through it.
@@ -74,10 +74,7 @@ class ConnectionFactory(redis.ConnectionPool):
     def retire(self, connection: Tracked) -> None:
         connection.retired = True
         self.opened.pop(connection, None)
-        try:
-            connection.hang_up()
-        finally:
-            connection.front = self.sample  # it was a cycle
+        connection.hang_up()
 
     def renew(self) -> None:
         """Lend none of the open connections again."""
@@ -138,7 +135,11 @@ class _Sentinels:
         login = {name: keywords.pop(f"sentinel_{name}", None) for name in ("username", "password")}
         inherited = {name: value for name, value in keywords.items() if name.startswith(("socket_", "ssl_"))}
         inherited["ssl"] = tls
-        self._options: Options = {"retry": Retry(NoBackoff(), 0), **login} | keywords.pop("sentinel_kwargs", inherited)
+        self._options = {"retry": Retry(NoBackoff(), 0), **login} | keywords.pop("sentinel_kwargs", inherited)
+        if password := self._options.pop("password"):
+            # Before 8, redis-py quotes a Sentinel's options in its error, and a provider's text shows nothing.
+            username = self._options.pop("username")
+            self._options["credential_provider"] = UsernamePasswordCredentialProvider(username, password)
 
     @contextlib.contextmanager
     def _session(self) -> Iterator[redis.Sentinel]:

@@ -4,8 +4,9 @@ import copy
 import functools
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import cast
 from urllib.parse import quote, unquote, unquote_plus, urlsplit
 
 import redis
@@ -27,7 +28,7 @@ _TAKE_NONE = (
     *("ssl_cert_reqs", "driver_info", "lib_name", "lib_version"),
     *("socket_timeout", "socket_connect_timeout", "socket_keepalive_options"),
 )
-_READERS: dict[str, Callable[..., object]] = {**URL_QUERY_ARGUMENT_PARSERS, "port": int, "min_other_sentinels": int}
+_READERS: Options = {**URL_QUERY_ARGUMENT_PARSERS, "port": int, "min_other_sentinels": int}
 _OURS: Options = {"pipelining": True, "credentials": None}
 _OF_SENTINELS: Options = {
     **dict.fromkeys(("sentinels", "service_name", "sentinel_kwargs", "sentinel_username", "sentinel_password")),
@@ -118,7 +119,7 @@ def read_target(
             options.pop("max_connections", None)
     stated = take_settings(_ALIASES, in_url, given, settings)
     kind = _take_kind(in_url, given)
-    known = parameters(kind) | _pool_parameters() | _OURS
+    known = parameters(cast(type, kind)) | _pool_parameters() | _OURS
     if issubclass(kind, redis.SentinelManagedConnection):
         known |= _OF_SENTINELS
     in_url, given = _read_options(in_url, known, url), _read_options(given, known, "")
@@ -204,7 +205,7 @@ def _read_value(name: str, value: object, default: object) -> object:
         value, str
     ):
         return copy.copy(value)  # what a key was made from must not change under it
-    if reader is None or not (isinstance(value, str) or reader is float):
+    if not callable(reader) or not (isinstance(value, str) or reader is float):
         return value
     try:
         number = reader(value)

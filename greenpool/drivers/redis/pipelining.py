@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import redis
-from redis.connection import Encoder
+from greenlet import getcurrent
+from redis._parsers import Encoder
 
 from greenpool.drivers.gathering import ALONE, PENDING, Call, Gathering, pass_turn
 from greenpool.drivers.redis.commands import QUICK, Command, text_of
@@ -21,16 +22,13 @@ _MOST_BYTES = 256 * 1024
 _LEAST_BYTES = _MOST_BYTES // 512
 
 
-_NAMES = {
-    name: b"$%d\r\n%b\r\n" % (len(text), text.encode())
-    for name in {*QUICK, "MULTI", "EXEC"}
-    for text in [text_of(name)]
-}
+_NAMES = {name: b"$%d\r\n%b" % (len(text_of(name)), text_of(name).encode()) for name in {*QUICK, "MULTI", "EXEC"}}
+_LENGTHS = [b"$%d" % size for size in range(1024)]  # formatting them is much of the cost of packing
 
 
 def pack(command: Command, encoder: Encoder) -> bytes | None:
     """A quick command as redis-py would write it, with fewer calls. None if it is too large to go with others."""
-    pieces, room = [b"*%d\r\n" % len(command), _NAMES[command[0]]], LARGEST_REQUEST
+    pieces, room = [b"*%d" % len(command), _NAMES[command[0]]], LARGEST_REQUEST
     for word in command[1:]:
         if type(word) is bytes:
             data = word
@@ -44,8 +42,10 @@ def pack(command: Command, encoder: Encoder) -> bytes | None:
         room -= size + 8
         if room < 0:
             return None
-        pieces.append(b"$%d\r\n%b\r\n" % (size, data))
-    return b"".join(pieces)
+        pieces.append(_LENGTHS[size] if size < 1024 else b"$%d" % size)
+        pieces.append(data)
+    pieces.append(b"")
+    return b"\r\n".join(pieces)
 
 
 def pack_all(commands: Sequence[Command], encoder: Encoder) -> bytes | None:
@@ -90,7 +90,8 @@ class Traffic:
     def carry(self, request: Request) -> object:
         """Send it with the others of this turn, and return its outcome."""
         runtime, batch = self.hub.runtime, self.open
-        if batch is None or batch.room <= 0:
+        # A signal handler or a finalizer can run in the sender itself, which must not wait for its own batch.
+        if batch is None or batch.room <= 0 or batch.is_sender():
             batch = self.open = Batch(self)
         size = len(request.packed)
         batch.room -= size if size > self.weight else self.weight
@@ -135,6 +136,9 @@ class Batch(Gathering[Request]):
         if self._deliveries != self._traffic.deliveries:
             self._deliveries = self._traffic.deliveries
             pass_turn(self.hub)
+
+    def is_sender(self) -> bool:
+        return self._sender is not None and self._sender is getcurrent()
 
     def seal(self) -> None:
         if self._traffic.open is self:

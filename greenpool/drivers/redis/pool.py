@@ -12,7 +12,7 @@ import redis
 from redis.retry import Retry
 
 from greenpool.drivers.redis.connection import Tracked
-from greenpool.drivers.redis.exchange import Exchange
+from greenpool.drivers.redis.deferred import DeferredConnection
 from greenpool.drivers.redis.factory import tracked_of
 from greenpool.drivers.redis.lending import Lender
 from greenpool.errors import PoolError
@@ -37,6 +37,8 @@ def _caller_in_redis_py() -> FrameType | None:
 class LendingPool(redis.ConnectionPool):
     """redis-py's pool with its accounting replaced. That of `pool.client` shares its options with the whole key."""
 
+    connection_kwargs: dict[str, Any] = {}  # noqa: RUF012 (it only hides redis-py's property, which is slower)
+
     def __init__(self, lender: Lender) -> None:
         self._lender = lender
         self.connection_class, self.connection_kwargs = lender.factory.kind, lender.factory.connection_kwargs
@@ -60,15 +62,15 @@ class LendingPool(redis.ConnectionPool):
     def max_connections(self, size: int) -> None:
         self.pool.resize(size)
 
-    def exchange(self) -> Exchange:
-        return Exchange(self._lender, None, None)
+    def _defer(self) -> DeferredConnection:
+        return DeferredConnection(self._lender, self, None)
 
     def get_connection(self, *_: object, **__: object) -> Any:
         """Unless it is for one exchange, the connection is its taker's until `release`, whichever greenlet ends."""
         caller = _caller_in_redis_py()
         method = "" if caller is None else caller.f_code.co_qualname
         if method in _ONE_EXCHANGE:
-            return self.exchange()
+            return self._defer()
         lender, waits = self.lender, method.startswith(("PubSub.", "Monitor."))
         connection: Tracked = lender.factory.sample.retry.call_with_retry(lambda: lender.acquire(waits), _unless_ours)
         connection.lender = self
@@ -78,7 +80,7 @@ class LendingPool(redis.ConnectionPool):
         return connection.front
 
     def release(self, connection: Any) -> None:
-        if type(connection) is Exchange:
+        if type(connection) is DeferredConnection:
             connection.finish()
         elif (known := tracked_of(connection)) is not None:
             self._lender.release(known)

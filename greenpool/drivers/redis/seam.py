@@ -34,7 +34,7 @@ USES = {
         AbstractConnection.encoder AbstractConnection.retry CacheProxyConnection._conn
         ConnectionPool._checkpid() ConnectionPool.cache ConnectionPool.make_connection() ConnectionPool.reset()
     """,
-    "redis._parsers": "BaseParser.parse_error(response)",
+    "redis._parsers": "BaseParser.parse_error(response) Encoder _HiredisParser",
     "redis.sentinel": "Sentinel.sentinels SentinelManagedConnection.connection_pool",
 }
 # Maintenance notifications came with 7.0.
