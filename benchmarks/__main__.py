@@ -16,6 +16,7 @@ NAMES = (
     "tenants",
     "recovery",
     "redis_commands",
+    "redis_hiredis",
     "sql_leases",
     "frameworks",
 )
