@@ -11,7 +11,6 @@ greenpool.patch_pymongo()
 
 app = Celery("sums", broker=os.environ["REDIS_URL"], backend=os.environ["MONGODB_URI"])
 app.conf.mongodb_backend_settings = {"database": "results", "options": {"maxPoolSize": 10, "appname": "results"}}
-app.conf.broker_transport_options = {"max_connections": 250}
 install(app)
 
 

@@ -8,8 +8,6 @@ from greenpool import MongoClient
 from greenpool.adapters.celery import install
 
 app = Celery("shop", broker=os.environ["REDIS_URL"], backend=os.environ["REDIS_URL"])
-# Celery's own pool for its Redis broker raises when it is full, so it needs room for every greenlet.
-app.conf.broker_transport_options = {"max_connections": 250}
 install(app)
 
 client = MongoClient(os.environ["MONGODB_URI"], maxPoolSize=20, appname="shop-worker")

@@ -81,6 +81,20 @@ def test_on_failure_never_gets_the_connection_that_failed(app, pool):
     until_stats(pool, in_use=0, open=0)
 
 
+def test_on_failure_gets_a_new_connection_though_a_generator_has_left_a_scope_open(app, pool):
+    used, suspended = [], greenpool.scope(lambda: (yield))()
+
+    @app.task(shared=False, on_failure=lambda *args: used.append(pool.current()))
+    def fail():
+        used.append(pool.current())
+        next(suspended)
+        raise KeyError
+
+    assert fail.apply().failed()
+    suspended.close()
+    assert used[0] is not used[1]
+
+
 @pytest.mark.parametrize("error", [KeyError(), Interruption()], ids=repr)
 def test_an_exception_that_leaves_the_tracer_ends_the_scope(app, pool, error):
     @app.task(shared=False)

@@ -12,6 +12,7 @@ from tools.workers import CeleryWorker
 
 CONCURRENCY = {"gevent": 4, "eventlet": 4, "prefork": 2, "threads": 4, "solo": 1}
 LINES = "tests.programs.apps.tasks.Line"
+SUBSCRIPTIONS = "greenpool.adapters.celery.results.subscriber"
 
 # What each pool does to a running task. The rest Celery ignores.
 INTERRUPTIONS = {
@@ -34,9 +35,14 @@ class Rig:
         assert [result["echo"] for result in results] == texts
         return results
 
+    def inspect(self):
+        report = self.broker.inspect(self.worker)
+        report["pools"].pop(SUBSCRIPTIONS, None)  # a retry stays subscribed to its own result until it is collected
+        return report
+
     def until_nothing_is_in_use(self):
         def is_idle():
-            report = self.broker.inspect(self.worker)
+            report = self.inspect()
             assert LINES in report["pools"]
             busy = [each for each in report["pools"].values() if each["in_use"] or each["leases"] or each["waiting"]]
             return not busy and not report["not_covered"]
@@ -132,7 +138,7 @@ def test_a_warm_stop_lets_a_task_finish_and_then_drains(rig, admin):
     task = rig.broker.send("finish_when_told")
     wait_until(lambda: board.get("running"), "the task to start")
     if rig.pool != "solo":  # which answers only between tasks
-        assert sum(figures["leases"] for figures in rig.broker.inspect(rig.worker)["pools"].values()) == 1
+        assert sum(figures["leases"] for figures in rig.inspect()["pools"].values()) == 1
     rig.worker.send(signal.SIGTERM)
     wait_until(lambda: "Warm shutdown" in rig.worker.log, "the signal to arrive")
     board.set("finish", 1)

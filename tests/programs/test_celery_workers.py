@@ -107,7 +107,8 @@ def test_an_ordinary_app_moves_over_with_one_import_and_install(
     assert expected[-1] == "a 106\nb 106\nc 96\nd 96\ne 96\n"
     with CeleryWorker("after", *options, env=env) as worker, counting_connections(admin, name) as counts:
         assert bank_for_a_day(broker) == expected
-        assert broker.inspect(worker)["pools"].popitem()[1]["created"] > 0
+        pools = broker.inspect(worker)["pools"]
+        assert any(each["created"] for name, each in pools.items() if name.startswith("mongodb"))
     # Two keys, which differ in options that their monitors do not mind.
     assert max(counts) <= processes * (2 * min(10, concurrency) + MONITORS)
 

@@ -41,7 +41,7 @@ def test_celerys_mongodb_backend_shares_one_pool(worker_env, broker, admin):
         CeleryWorker("examples.celery_results", *GREEN_WORKER, env=worker_env) as worker,
     ):
         wait_until(lambda: results.count_documents({"status": "SUCCESS"}) == 400, "the results")
-        (figures,) = broker.inspect(worker)["pools"].values()
+        (figures,) = (each for name, each in broker.inspect(worker)["pools"].items() if name.startswith("mongodb"))
     assert {each["_id"]: each["result"] for each in results.find()} == tasks
     assert 0 < figures["created"] <= 10
     assert 0 < max(counts) <= 10 + MONITORS

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from celery.utils.collections import AttributeDict
 from celery.worker.control import inspect_command
 
 from greenpool.frameworks import pools
@@ -32,7 +33,7 @@ def register() -> None:
     inspect_command(name="greenpool", help="Statistics of greenpool's connection pools.")(_report)
 
 
-def _report(state: Any) -> dict[str, Any]:
+def _report(state: AttributeDict) -> dict[str, object]:
     own = os.getpid()
     children = [pid for pid in state.consumer.pool.info.get("processes", ()) if pid != own]
     processes = {own: _read_own(), **_ask(children)}

@@ -1,35 +1,24 @@
-"""`install(app)`: a scope for each Celery task, and a worker that looks after its pools."""
+"""Gives each task a scope."""
 
 import functools
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import FrameType
-from typing import Any
 
 import billiard.pool
-from celery import Celery, Task
+from celery import Task
 from celery.app import trace
 
 from greenpool import scope
-from greenpool.frameworks import current_scope, note_interruption, open_scope
+from greenpool.frameworks import ScopeHandle, note_interruption, open_scope
 
-from . import celery_stats, celery_worker
+Tracer = Callable[..., trace.trace_ok_t]
 
-
-def install(app: Celery) -> None:
-    """Give each task in this process a scope, and have `app`'s workers check, report and drain their pools.
-
-    Call it where the app is made. Tasks may be defined before or after, and a second call is harmless.
-    """
-    if not isinstance(app, Celery):
-        raise TypeError(f"app must be a Celery application, not {type(app).__name__}")
-    app.steps["worker"].add(celery_worker.Pools)
-    _hook_celery()
+_task_scope: ContextVar[ScopeHandle] = ContextVar("greenpool_task_scope")
 
 
-@functools.cache
-def _hook_celery() -> None:
-    """For all apps: a child that is spawned, not forked, runs its tasks on a copy of the installed one."""
+def register() -> None:
     # Signals will not do: a time limit skips the receivers of `task_postrun`. Nor will a base class,
     # which tasks can replace.
     trace.build_tracer = scope_tracers(trace.build_tracer)
@@ -37,8 +26,6 @@ def _hook_celery() -> None:
         vars(consumer)["build_tracer"] = scope_tracers(consumer.build_tracer)
     Task.__call__ = _scope_direct_calls(Task.__call__)
     billiard.pool.soft_timeout_sighandler = _count_as_throw(billiard.pool.soft_timeout_sighandler)
-    celery_stats.register()
-    celery_worker.register()
 
 
 class _Failure(trace.TraceInfo):  # type: ignore[misc]
@@ -46,28 +33,30 @@ class _Failure(trace.TraceInfo):  # type: ignore[misc]
 
     __slots__ = ()
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, *args: object) -> None:
         super().__init__(*args)
         # Now, so that `on_failure` and the result backend get no connection with a reply unread.
-        if (task_scope := current_scope()) is not None:
-            task_scope.release(failed=True)
+        _task_scope.get().release(failed=True)
 
 
-def scope_tracers(build_tracer: Callable[..., Any]) -> Callable[..., Any]:
+def scope_tracers(build_tracer: Callable[..., Tracer]) -> Callable[..., Tracer]:
     """A tracer runs a task with its signals and handlers, both in a worker and for `apply()`."""
 
     @functools.wraps(build_tracer)
-    def build(*args: Any, **options: Any) -> Any:
+    def build(*args: object, **options: object) -> Tracer:
         run = build_tracer(*args, **{"Info": _Failure, **options})
 
-        def run_in_scope(uuid: str, args: Any, kwargs: Any, request: Any = None) -> Any:
+        def run_in_scope(uuid: str, args: object, kwargs: object, request: object = None) -> trace.trace_ok_t:
             task_scope = open_scope()
+            outer = _task_scope.set(task_scope)
             try:
                 outcome = run(uuid, args, kwargs, request)
                 task_scope.close(outcome.info is not None)
             except BaseException:
                 task_scope.close(True)
                 raise
+            finally:
+                _task_scope.reset(outer)
             return outcome
 
         return run_in_scope
@@ -75,9 +64,9 @@ def scope_tracers(build_tracer: Callable[..., Any]) -> Callable[..., Any]:
     return build
 
 
-def _scope_direct_calls(call: Callable[..., Any]) -> Callable[..., Any]:
+def _scope_direct_calls(call: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(call)
-    def call_in_scope(task: Task, /, *args: Any, **kwargs: Any) -> Any:
+    def call_in_scope(task: Task, /, *args: object, **kwargs: object) -> object:
         if not task.request.called_directly:
             return call(task, *args, **kwargs)  # a base class's `__call__`, inside the tracer's scope
         with scope():

@@ -1,0 +1,170 @@
+"""The pooled Redis result backend between real workers and real callers."""
+
+import contextlib
+import json
+
+import pytest
+import redis
+
+from tests.programs.support import Broker
+from tests.support import run_program
+from tools.servers import Redis, wait_until
+from tools.workers import CeleryWorker
+
+APP = "tests.programs.apps.results"
+
+
+class Fleet:
+    """A gevent worker of 200 for each contender, started when first needed."""
+
+    def __init__(self, stack):
+        self.stack, self.workers = stack, {}
+        self.broker = stack.enter_context(contextlib.closing(Broker(stack.enter_context(Redis()))))
+        self.results = stack.enter_context(Redis())
+        self.admin = stack.enter_context(redis.Redis.from_url(self.results.url))
+
+    def env(self, contender):
+        return {"CONTENDER": contender, "REDIS_URL": self.broker.url, "RESULTS_URL": self.results.url}
+
+    def worker(self, contender):
+        if contender not in self.workers:
+            worker = CeleryWorker(APP, "--pool=gevent", "--concurrency=200", env=self.env(contender))
+            self.workers[contender] = self.stack.enter_context(worker)
+        return self.workers[contender]
+
+    def call(self, source, contender="greenpool", runtime="gevent"):
+        """What `source` prints, in a process that has the app."""
+        self.worker(contender)
+        prelude = f"""
+        import json, os
+        os.environ.update({self.env(contender)})
+        from celery import chord, group
+        from {APP} import *
+        from tests.support import Task, eventually, run_all
+        """
+        return json.loads(run_program(prelude + source, runtime=runtime))
+
+    def connects(self):
+        return self.admin.info("stats")["total_connections_received"]
+
+    def stored(self, ids):
+        return self.admin.exists(*(f"celery-task-meta-{each}" for each in ids))
+
+
+@pytest.fixture(scope="module")
+def fleet():
+    with contextlib.ExitStack() as stack:
+        yield Fleet(stack)
+
+
+def test_a_worker_stores_1000_results_with_at_most_50_connects(fleet):
+    def connects(contender, tasks):
+        before = fleet.connects()
+        ids = [fleet.broker.send("echo", number, queue=contender) for number in range(tasks)]
+        fleet.worker(contender)
+        wait_until(lambda: fleet.stored(ids) == tasks, "the results")
+        return fleet.connects() - before
+
+    assert connects("plain", 100) >= 100
+    assert 0 < connects("greenpool", 1000) <= 50
+    pools = fleet.broker.inspect(fleet.worker("greenpool"))["pools"]
+    assert pools[f"{fleet.results.url}/0"]["created"] > 0
+
+
+@pytest.mark.parametrize("runtime", ["gevent", "eventlet"])
+def test_300_greenlets_each_get_their_own_result_on_at_most_40_sockets(fleet, runtime):
+    source = """
+        results = {}
+
+        def call(number):
+            results[number] = when_told.delay(signal) if number % 3 == 0 else echo.delay(number)
+            return results[number].get(timeout=60)
+
+        signal, app.conf.redis_client_name = f"go-{os.getpid()}", "caller"
+        callers = [Task(call, number) for number in range(300)]
+        eventually(lambda: board.get(f"started:{signal}") == b"100" and len(results) == 300, timeout=60)
+        board.set(signal, 1)
+        assert [each.result(60) for each in callers] == [n if n % 3 else signal for n in range(300)]
+        import greenpool.frameworks
+        print(sum(pool.stats().created for pool in greenpool.frameworks.pools()))
+    """
+    fleet.worker("greenpool")
+    before = fleet.connects()
+    assert 2 <= fleet.call(source, runtime=runtime) <= fleet.connects() - before <= 40
+
+
+CANVAS = """
+        def outcome(result):
+            try:
+                return result.get(timeout=60)
+            except Exception as error:
+                return type(error).__name__
+
+        numbers = [echo.s(number) for number in range(20)]
+        forgotten, broken = echo.delay("soon gone"), chord([echo.s(1), fail.s()], total.s()).delay()
+        print(json.dumps([
+            outcome(group(numbers).delay()),
+            outcome(chord(numbers, total.s()).delay()),
+            eventually(lambda: broken.ready() and type(broken.result).__name__),
+            outcome((echo.s([1, 2]) | total.s() | group(echo.s(), echo.s())).delay()),
+            outcome(chord([chord(numbers, total.s()), echo.s(10)], total.s()).delay()),
+            outcome((fail.s() | echo.s()).delay()),
+            outcome(relay.delay("relayed")),
+            [outcome(forgotten), forgotten.forget(), forgotten.state],
+        ]), flush=True)
+        if CONTENDER == "plain":
+            os._exit(0)  # its results print errors as a gevent process exits
+"""
+
+
+@pytest.mark.parametrize("runtime", ["gevent", "threads"])
+def test_groups_chords_and_chains_end_as_they_do_without_greenpool(fleet, runtime):
+    expected = [list(range(20)), 190, "ChordError", [3, 3], 200, "KeyError", "relayed", ["soon gone", None, "PENDING"]]
+    assert fleet.call(CANVAS, "plain", runtime) == fleet.call(CANVAS, "greenpool", runtime) == expected
+
+
+@pytest.mark.parametrize("fork", ["os.fork", "ctypes.PyDLL(None).fork"], ids=["with hooks", "without hooks"])
+@pytest.mark.parametrize("runtime", ["gevent", "threads"])
+def test_after_a_fork_parent_and_child_each_hear_results_on_their_own_sockets(fleet, runtime, fork):
+    source = f"""
+        import ctypes, time
+        signal = f"go-{{os.getpid()}}"
+        assert echo.delay(0).get(timeout=60) == 0
+        inherited, own = when_told.delay(signal), app.backend.client.client_id()
+        channel = app.backend.get_key_for_task(inherited.id)
+        subscribers = lambda: app.backend.client.pubsub_numsub(channel)[0][1]
+        eventually(subscribers)
+        if (child := {fork}()) == 0:
+            works = app.backend.client.client_id() != own and inherited.get(timeout=60) == signal
+            os._exit(0 if works else 1)
+        eventually(lambda: subscribers() == 2)
+        board.set(signal, 1)
+        print(json.dumps([inherited.get(timeout=60) == signal, os.waitpid(child, 0)[1], echo.delay(2).get(timeout=60)]))
+    """
+    assert fleet.call(source, runtime=runtime) == [True, 0, 2]
+
+
+def test_a_worker_stores_results_again_after_a_restart_of_redis(fleet):
+    fleet.worker("greenpool")
+    for _ in range(2):
+        ids = [fleet.broker.send("echo", number, queue="greenpool") for number in range(50)]
+        wait_until(lambda ids=ids: fleet.stored(ids) == 50, "the results")
+        fleet.results.stop()
+        fleet.results.start()
+
+
+def test_an_app_without_redis_needs_no_redis_py():
+    run_program(
+        """
+        import sys
+        sys.modules["redis"] = None
+        from celery import Celery
+        from greenpool.adapters.celery import install
+
+        app = Celery(broker="memory://", backend="cache+memory://")
+        install(app, max_size=5)
+        app.backend.store_result("id", 7, "SUCCESS")
+        assert app.AsyncResult("id").get() == 7
+        """,
+        runtime="threads",
+    )

@@ -1,0 +1,531 @@
+"""Celery's Redis result backend with and without `install(app)`, as the process that waits for results sees it.
+
+The tests store the results themselves, so that they choose the moment. tests/programs has real workers.
+"""
+
+import contextlib
+import gc
+import io
+import pickle
+import random
+import threading
+import uuid
+
+import pytest
+import redis
+from celery import Celery, group
+from celery.backends.redis import RedisBackend
+from celery.exceptions import ImproperlyConfigured
+from celery.exceptions import TimeoutError as TaskTimeout
+from kombu.exceptions import EncodeError
+
+import greenpool
+from greenpool.adapters.celery import install, subscriptions
+from tests.support import GREEN, PATIENCE, Task, Timeout, eventually, green, run_all, until_stats
+from tools import tls
+from tools.servers import HOST, Redis, free_port
+
+QUICK_RETRIES = {"retry_policy": {"max_retries": 2, "interval_start": 0, "interval_step": 0}}
+PATIENT_RETRIES = {"retry_policy": {"max_retries": 2000, "interval_start": 0.01, "interval_step": 0}}
+
+
+def never_run():
+    raise AssertionError
+
+
+class Side:
+    """An app, and a plain one that stores results as its worker would."""
+
+    def __init__(self, server, pooled, url=None, settings=None, **conf):
+        self.server, self.name, self.backends = server, f"app-{uuid.uuid4().hex}", []
+        self.app = Celery(broker="memory://", backend=url or server.url, set_as_current=False)
+        self.app.conf.update(redis_client_name=self.name, task_default_queue=self.name, **conf)
+        if pooled:
+            install(self.app, **settings or {})
+        else:
+            make = self.app._get_backend
+            self.app._get_backend = lambda: self.backends.append(backend := make()) or backend
+        self.task = self.app.task(name="task", shared=False)(never_run)
+        self.worker = RedisBackend(app=Celery(set_as_current=False), url=server.url)
+        self.admin = self.worker.client
+
+    def finish(self, result, value, state="SUCCESS"):
+        self.worker.store_result(result.id, value, state)
+        return result
+
+    def subscribers(self, result):
+        return self.admin.pubsub_numsub(self.worker.get_key_for_task(result.id))[0][1]
+
+    def sockets(self):
+        return sum(client["name"] == self.name for client in self.admin.client_list())
+
+    def waiting_for(self, result, **options):
+        """A task in `result.get()` that has found no result there, and so depends on its subscription."""
+        waits = threading.Event()
+        waiter = Task(result.get, timeout=PATIENCE, on_interval=waits.set, **options)
+        self.nudge(result, waits)
+        return waiter
+
+    def nudge(self, result, waits):
+        """Celery calls `on_interval` after each message, and otherwise only after a second."""
+        channel, message = self.worker.get_key_for_task(result.id), self.worker.encode({"status": "PENDING"})
+        eventually(lambda: self.admin.publish(channel, message) >= 0 and waits.wait(0.01))
+
+    def join_group(self, order, **options):
+        """Celery wants a group joined where it was sent, so another task stores each member's number in `order`."""
+
+        def finish_all():
+            self.nudge(results[0], waits)
+            for number in order:
+                self.finish(results[number], number)
+
+        results, waits = group(self.task.s() for _ in order).delay(), threading.Event()
+        finisher = Task(finish_all)
+        values = results.get(timeout=PATIENCE, on_interval=waits.set, **options)
+        finisher.result()
+        return results, values
+
+    def close(self):
+        for consumer in (backend.result_consumer for backend in self.backends):
+            if getattr(consumer.drainer, "_g", None) is not None:
+                consumer.drainer._stopped.set()
+                consumer.drainer._g.kill()
+            consumer.subscribed_to.clear()
+            pubsub, consumer._pubsub = consumer._pubsub, None
+            if pubsub is not None:
+                pubsub.close()
+        self.admin.connection_pool.disconnect()
+        self.app.close()
+
+
+@pytest.fixture
+def twins(redis_server):
+    def run(scenario, server=redis_server, **options):
+        outcomes = []
+        for pooled in (False, True):
+            with contextlib.closing(Side(server, pooled, **options)) as side:
+                outcomes.append(scenario(side))
+        assert outcomes[0] == outcomes[1]
+        return outcomes[1]
+
+    return run
+
+
+@pytest.fixture
+def ours(redis_server):
+    with contextlib.ExitStack() as stack:
+        yield lambda **options: stack.enter_context(contextlib.closing(Side(redis_server, True, **options)))
+
+
+@pytest.fixture(scope="module")
+def fragile():
+    with Redis() as server:
+        yield server
+
+
+def outcome_of(call, *args, **kwargs):
+    try:
+        return call(*args, **kwargs)
+    except Exception as error:
+        return type(error)
+
+
+@pytest.mark.parametrize("query", ["", "?protocol=2", "?protocol=3", "/3"])
+def test_a_result_arrives_before_or_during_the_wait(twins, redis_server, query):
+    def scenario(side):
+        side.worker = RedisBackend(app=side.worker.app, url=redis_server.url + query)
+        early, late = side.finish(side.task.delay(), "early"), side.task.delay()
+        waiter = side.waiting_for(late)
+        side.finish(late, "x" * 300_000)
+        return early.get(timeout=PATIENCE), len(waiter.result()), side.app.AsyncResult(late.id).state
+
+    assert twins(scenario, url=redis_server.url + query) == ("early", 300_000, "SUCCESS")
+
+
+def test_a_failure_is_raised_or_returned(twins):
+    def scenario(side):
+        waiter = side.waiting_for(result := side.task.delay())
+        side.finish(result, KeyError("gone"), "FAILURE")
+        return repr(waiter.join().error), repr(side.app.AsyncResult(result.id).get(propagate=False))
+
+    assert twins(scenario) == ("KeyError('gone')",) * 2
+
+
+def test_a_wait_times_out_and_the_next_one_gets_the_result(twins):
+    def scenario(side):
+        first = outcome_of((result := side.task.delay()).get, timeout=0.01)
+        waiter = side.waiting_for(result)
+        side.finish(result, 1)
+        return first, waiter.result()
+
+    assert twins(scenario) == (TaskTimeout, 1)
+
+
+def test_forget_removes_the_result_and_its_subscription(twins):
+    def scenario(side):
+        done, pending = side.finish(side.task.delay(), 1), side.task.delay()
+        eventually(lambda: side.subscribers(pending))
+        value = done.get(timeout=PATIENCE)
+        done.forget()
+        pending.forget()
+        eventually(lambda: not side.subscribers(pending))
+        return value, side.app.AsyncResult(done.id).state
+
+    assert twins(scenario) == (1, "PENDING")
+
+
+def test_a_result_that_is_dropped_ends_its_subscription(twins):
+    def scenario(side):
+        results = [side.task.delay()]
+        eventually(lambda: side.subscribers(results[0]))
+        channel = side.worker.get_key_for_task(results.pop().id)
+        gc.collect()
+        return eventually(lambda: side.admin.pubsub_numsub(channel)[0][1] == 0)
+
+    assert twins(scenario)
+
+
+def test_each_waiter_hears_only_its_own_progress(twins):
+    def scenario(side):
+        def follow(number):
+            heard, result = [], side.task.delay()
+            eventually(lambda: side.subscribers(result))
+            steps = iter([("SUCCESS", number)])
+
+            def hear(meta):
+                if meta["status"] != "PENDING":
+                    heard.append((meta["status"], meta["result"]))
+                if meta["status"] == "HALF":
+                    side.finish(result, *reversed(next(steps)))
+
+            waiter = side.waiting_for(result, on_message=hear)
+            side.finish(result, number, "HALF")
+            waiter.result()
+            return heard
+
+        return run_all(4, follow)
+
+    assert twins(scenario) == [[("HALF", number), ("SUCCESS", number)] for number in range(4)]
+
+
+def test_a_callback_runs_without_a_waiter_on_greenlets_and_in_the_waiter_on_threads(twins):
+    def scenario(side):
+        called, result = [], side.task.delay()
+        result.then(lambda done: called.append((done.result, threading.get_ident() == here)))
+        eventually(lambda: side.subscribers(result))
+        side.finish(result, 7)
+        if not GREEN:
+            other = side.task.delay()
+            result.then(lambda _: side.finish(other, None))
+            other.get(timeout=PATIENCE)
+        return eventually(lambda: called)
+
+    here = threading.get_ident()
+    assert twins(scenario) == [(7, not GREEN)]
+
+
+def test_a_group_yields_results_as_they_come_and_joins_them_in_order(twins):
+    def scenario(side):
+        order = []
+        results, _ = side.join_group([3, 0, 4, 2, 1], callback=lambda _, value: order.append(value))
+        results.save()
+        return order, side.app.GroupResult.restore(results.id, app=side.app).get(timeout=PATIENCE)
+
+    assert twins(scenario) == ([3, 0, 4, 2, 1], [0, 1, 2, 3, 4])
+
+
+def test_many_wait_for_one_task_and_one_who_leaves_takes_nothing_from_the_rest(twins):
+    def scenario(side):
+        result = side.task.delay()
+        waiters = [side.waiting_for(Task(side.app.AsyncResult, result.id).result()) for _ in range(2)]
+        result.backend.remove_pending_result(result)
+        side.finish(result, "all")
+        return [waiter.result() for waiter in waiters]
+
+    assert twins(scenario) == ["all"] * 2
+
+
+@pytest.mark.parametrize("state", ["SUCCESS", "FAILURE", "STARTED"])
+@pytest.mark.parametrize("expires", [1000, None])
+def test_what_is_stored_and_published_and_that_a_success_is_never_overwritten(twins, state, expires):
+    def scenario(side):
+        task_id = uuid.uuid4().hex
+        key = side.worker.get_key_for_task(task_id)
+        with side.admin.pubsub(ignore_subscribe_messages=True) as channel:
+            channel.subscribe(key)
+            channel.get_message(timeout=PATIENCE)
+            for value, each in ((KeyError() if state == "FAILURE" else 1, state), (2, "SUCCESS"), (3, "SUCCESS")):
+                Task(lambda *args: side.app.backend.store_result(*args), task_id, value, each).result()
+            side.admin.publish(key, "end")
+            published = iter(lambda: channel.get_message(timeout=PATIENCE)["data"], b"end")
+            metas = [side.worker.decode(each) | {"date_done": 0, "task_id": 0} for each in published]
+        return side.worker.get_result(task_id), round(side.admin.ttl(key), -2), metas
+
+    value, seconds, metas = twins(scenario, result_expires=expires)
+    assert (value, len(metas)) == ((1, 1) if state == "SUCCESS" else (2, 2))
+    assert seconds == (expires or 0)
+
+
+def test_a_result_is_stored_for_a_user_who_may_not_run_scripts(twins, redis_server, name):
+    def scenario(side):
+        side.admin.execute_command("ACL", "SETUSER", name, "on", ">secret", "~*", "&*", "+@all", "-@scripting")
+        ids = [uuid.uuid4().hex for _ in range(2)]
+        return [side.app.backend.store_result(each, 1, "SUCCESS") and side.worker.get_result(each) for each in ids]
+
+    assert twins(scenario, url=f"redis://{name}:secret@{redis_server.address}") == [1, 1]
+
+
+def test_a_program_that_patches_how_results_are_stored_is_obeyed(twins, monkeypatch):
+    def scenario(side):
+        side.app.backend.store_result(task_id := uuid.uuid4().hex, 1, "SUCCESS")
+        return side.admin.get(side.worker.get_key_for_task(task_id))
+
+    monkeypatch.setattr(RedisBackend, "set", lambda backend, key, value: backend.client.set(key, "its own"))
+    assert twins(scenario) == b"its own"
+
+
+def test_a_result_that_cannot_be_encoded_raises(twins):
+    def scenario(side):
+        return outcome_of(side.app.backend.store_result, uuid.uuid4().hex, object(), "SUCCESS")
+
+    assert twins(scenario) is EncodeError
+
+
+def test_a_setting_changed_after_first_use_reaches_later_greenlets(twins):
+    def scenario(side):
+        before = side.app.backend.expires
+        side.app.conf.result_expires = 5
+        return before, Task(lambda: side.app.backend.expires).result()
+
+    assert twins(scenario, result_expires=9) == (9, 5)
+
+
+def test_a_pickled_result_needs_no_greenpool(twins):
+    def scenario(side):
+        pickled = pickle.dumps(side.finish(side.task.delay(), 1))
+        return b"greenpool" in pickled, pickle.loads(pickled).result
+
+    assert twins(scenario) == (False, 1)
+
+
+def test_tls_is_verified_for_commands_and_subscriptions(twins, tmp_path_factory):
+    port, trusted, other = free_port(), *(tls.issue(tmp_path_factory.mktemp("tls")) for _ in range(2))
+
+    def scenario(side):
+        return side.join_group(range(20))[1]
+
+    def refused(side):
+        return outcome_of(side.task.delay), outcome_of(side.app.backend.get_state, "id")
+
+    url = f"rediss://{HOST}:{port}/0?ssl_cert_reqs=required&ssl_ca_certs="
+    with Redis(*trusted.redis_arguments(port)) as server:
+        assert twins(scenario, server, url=url + trusted.ca_file) == list(range(20))
+        errors = twins(refused, server, url=url + other.ca_file, result_backend_transport_options=QUICK_RETRIES)
+    assert errors[1] is redis.ConnectionError
+
+
+def test_a_wait_outlasts_a_restart_of_redis(twins, fragile):
+    def scenario(side):
+        waiter = side.waiting_for(result := side.task.delay())
+        fragile.stop()
+        fragile.start()
+        eventually(lambda: side.subscribers(result))
+        side.finish(result, "after")
+        return waiter.result(), side.finish(side.task.delay(), "next").get(timeout=PATIENCE)
+
+    assert twins(scenario, fragile, result_backend_transport_options=PATIENT_RETRIES) == ("after", "next")
+
+
+def test_a_result_stored_while_the_subscription_is_down_is_found(twins):
+    def scenario(side):
+        waiter = side.waiting_for(result := side.task.delay())
+        meta = side.worker.encode({"status": "SUCCESS", "result": "unannounced", "task_id": result.id})
+        side.admin.set(side.worker.get_key_for_task(result.id), meta)
+        side.admin.client_kill_filter(_type="pubsub")
+        return waiter.result()
+
+    assert twins(scenario) == "unannounced"
+
+
+def test_callers_give_up_on_a_dead_redis_by_the_retry_policy_and_later_ones_work(twins, fragile):
+    def scenario(side):
+        waiter = side.waiting_for(side.task.delay())
+        fragile.stop()
+        callers = waiter, Task(side.task.delay), Task(lambda: side.app.backend.store_result("id", 1, "SUCCESS"))
+        errors = [type(each.join().error) for each in callers]
+        fragile.start()
+        return errors, Task(lambda: side.finish(side.task.delay(), 1).get(timeout=PATIENCE)).result()
+
+    errors, value = twins(scenario, fragile, result_backend_transport_options=QUICK_RETRIES)
+    assert set(errors) <= {RuntimeError, redis.ConnectionError} and value == 1
+
+
+def test_a_user_who_may_not_subscribe_is_told_so(twins, redis_server, name):
+    def scenario(side):
+        side.admin.execute_command("ACL", "SETUSER", name, "on", ">secret", "~*", "+@all", "resetchannels")
+        return outcome_of(lambda: side.task.delay().get(timeout=PATIENCE))
+
+    assert twins(scenario, url=f"redis://{name}:secret@{redis_server.address}") is redis.exceptions.NoPermissionError
+
+
+@pytest.mark.parametrize("thread_safe", [False, True])
+def test_many_callers_get_their_own_results_on_few_sockets(ours, thread_safe):
+    side, results, count = ours(result_backend_thread_safe=thread_safe), {}, 300 if GREEN else 60
+
+    def call(number):
+        results[number] = side.task.delay()
+        return results[number].get(timeout=60)
+
+    callers = [Task(call, number) for number in range(count)]
+    eventually(lambda: len(results) == count and all(map(side.subscribers, results.values())), timeout=60)
+    assert 1 <= side.sockets() <= 31
+    for number in random.Random(1).sample(range(count), count):
+        side.finish(results[number], number)
+    assert [caller.result(60) for caller in callers] == list(range(count))
+    eventually(lambda: not any(map(side.subscribers, results.values())))
+    assert side.sockets() <= 31
+
+
+def test_a_result_stored_before_the_subscription_reaches_the_server_is_found(ours, monkeypatch):
+    held, send = [], redis.Connection.send_packed_command
+
+    def hold_back(connection, command, check_health=True):
+        if b"\r\nSUBSCRIBE" not in b"".join(command):
+            return send(connection, command, check_health)
+        held.append(lambda: connection._sock.sendall(b"".join(command)))
+
+    monkeypatch.setattr(redis.connection.AbstractConnection, "send_packed_command", hold_back)
+    side, looked = ours(), threading.Event()
+    waiter = Task((result := side.task.delay()).get, timeout=PATIENCE, on_interval=looked.set)
+    assert looked.wait(PATIENCE)
+    side.finish(result, "missed")
+    held.pop()()
+    assert waiter.result() == "missed"
+
+
+def test_a_subscription_socket_that_goes_silent_is_replaced(ours, monkeypatch):
+    side, send = ours(), redis.Connection.send_packed_command
+    waiter = side.waiting_for(result := side.task.delay())
+    (silent,) = (each for each in side.admin.client_list() if each["name"] == side.name and each["sub"] == "1")
+
+    def drop(connection, command, check_health=True):
+        if not silent["addr"].endswith(f":{connection._sock and connection._sock.getsockname()[1]}"):
+            send(connection, command, check_health)
+
+    meta = side.worker.encode({"status": "SUCCESS", "result": "unheard", "task_id": result.id})
+    side.admin.set(side.worker.get_key_for_task(result.id), meta)
+    monkeypatch.setattr(redis.connection.AbstractConnection, "send_packed_command", drop)
+    monkeypatch.setattr(subscriptions, "SILENCE", 0.2)
+    assert waiter.result() == "unheard"
+
+
+@green
+def test_nested_timeouts_cross_no_results_and_leave_nothing_behind(ours):
+    side, chance, counts = ours(), random.Random(2), {"results": 0, "timeouts": 0}
+
+    def round_trip():
+        token, backend = uuid.uuid4().hex, side.app.backend
+        backend.on_task_call(None, token)
+        result = side.app.AsyncResult(token)
+        stores.append(Task(lambda: side.app.backend.store_result(token, token, "SUCCESS")))
+        assert result.get(timeout=PATIENCE) == token
+        counts["results"] += 1
+
+    def call(_):
+        while min(counts.values()) < 200:
+            limit = 0.0005 * 2 ** chance.uniform(0, 9)
+            try:
+                with Timeout(limit * chance.uniform(1, 1.1)), Timeout(limit):
+                    round_trip()
+            except Timeout:
+                counts["timeouts"] += 1
+
+    stores = []
+    run_all(20, call)
+    for store in stores:
+        store.result()
+    eventually(lambda: gc.collect() >= 0 and not any(pool.stats().in_use for pool in pools_of(side)))
+    assert side.sockets() <= 31
+    round_trip()
+
+
+def pools_of(side):
+    return [greenpool.get_pool(side.app.backend.client), side.app.backend.connections._listening]
+
+
+def test_both_pools_take_the_suffix_and_count_under_the_cap(ours):
+    greenpool.configure(max_connections=3)
+    side = ours(settings={"suffix": "results", "max_size": 7, "min_size": 1})
+    waiter = side.waiting_for(result := side.task.delay())
+    run_all(30, lambda number: side.app.backend.store_result(f"{side.name}-{number}", 1, "SUCCESS"))
+    commands, listening = pools_of(side)
+    assert (commands.settings.max_size, listening.stats().in_use) == (7, 1)
+    greenpool.report(report := io.StringIO())
+    assert all("results" in pool.name and pool.name in report.getvalue() for pool in (commands, listening))
+    assert side.sockets() <= 3
+    side.finish(result, 1)
+    assert waiter.result() == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "size"),
+    [({}, 30), ({"redis_max_connections": 1}, 1), ({"redis_max_connections": 1, "settings": {"max_size": 4}}, 4)],
+)
+def test_the_size_comes_from_install_or_else_from_celerys_setting(ours, options, size):
+    side = ours(**options)
+    waiter = side.waiting_for(result := side.task.delay())
+    side.finish(result, 1)
+    assert (waiter.result(), pools_of(side)[0].settings.max_size) == (1, size)
+
+
+def test_an_idle_subscription_socket_goes_back_to_its_pool_and_is_used_again(ours):
+    side = ours()
+    for number in range(2):
+        assert side.finish(side.task.delay(), number).get(timeout=PATIENCE) == number
+        until_stats(pools_of(side)[1], in_use=0, idle=1, created=1)
+
+
+def test_a_wait_that_timed_out_is_unsubscribed_with_its_greenlet_but_a_callback_is_not(ours):
+    side, called = ours(), []
+    ids = [side.app.AsyncResult(uuid.uuid4().hex) for _ in range(2)]
+
+    def give_up(task_id, callback):
+        result = side.app.AsyncResult(task_id)
+        if callback:
+            result.then(lambda done: called.append(done.result))
+        with contextlib.suppress(TaskTimeout):
+            result.get(timeout=1e-9)
+
+    run_all(2, lambda number: give_up(ids[number].id, number))
+    eventually(lambda: gc.collect() >= 0 and [side.subscribers(each) for each in ids] == [0, 1])
+    if GREEN:
+        side.finish(ids[1], "called")
+        assert eventually(lambda: called) == ["called"]
+
+
+def test_the_backend_works_on_after_close_all(ours):
+    side = ours()
+    waiter = side.waiting_for(result := side.task.delay())
+    closed = pools_of(side)
+    greenpool.close_all()
+    assert [pool.stats().open for pool in closed] == [0, 0]
+    side.finish(result, 1)
+    assert waiter.result() == side.app.AsyncResult(result.id).result == 1
+
+
+def test_other_backends_and_an_app_that_opts_out_are_left_alone(ours, redis_server):
+    assert type(ours(settings={"pool_results": False}).app.backend) is RedisBackend
+    assert type(ours(url=f"{__name__}.OwnBackend+{redis_server.url}").app.backend) is OwnBackend
+    assert type(ours(url="cache+memory://").app.backend).__name__ == "CacheBackend"
+
+
+class OwnBackend(RedisBackend):
+    pass
+
+
+@pytest.mark.parametrize(
+    "settings", [{"max_sise": 1}, {"max_size": "many"}, {"min_size": 3, "max_size": 2}, {"pool_acks": "no"}], ids=str
+)
+def test_a_bad_setting_is_named_at_once(ours, settings):
+    with pytest.raises(ImproperlyConfigured, match=next(iter(settings))):
+        ours(settings=settings)
