@@ -1,77 +1,114 @@
-"""Tasks a second on each Celery pool: greenpool with `install(app)` beside one shared PyMongo client."""
+"""A worker's CPU for each task on each Celery pool, and a caller's for each result: `install(app)` beside Celery."""
 
 import contextlib
 import json
-import time
-import timeit
+import os
+import subprocess
+import sys
 import uuid
 from functools import partial
 
+import psutil
 import pymongo
 import redis
 from celery import Celery
-from celery.app import trace
-from greenlet import getcurrent
 
 from benchmarks.harness import QUICK, Table, in_turn
-from greenpool.adapters.celery import scope_tracers
 from tools.servers import Mongod, Redis, wait_until
-from tools.workers import CeleryWorker
+from tools.workers import ROOT, CeleryWorker
 
 CONCURRENCY = {"gevent": 200, "eventlet": 200, "prefork": 2, "threads": 20, "solo": 1}
-TASKS = 200 if QUICK else 2000
+TASKS = 100 if QUICK else 1000
+CALLERS = 30 if QUICK else 300
+PEERS = {
+    "default": "Celery's defaults",
+    "thread_safe": "`result_backend_thread_safe=True`",
+    "none": "Celery's defaults",
+}
 
 
 class Feeder:
     """Queues a whole run in one step, so that publishing takes no time from the worker."""
 
     def __init__(self, broker: Redis, mongo: Mongod) -> None:
-        self.env = {"REDIS_URL": broker.url, "MONGODB_URI": mongo.url}
-        self.queues = redis.Redis.from_url(broker.url)
+        self.urls = {"REDIS_URL": broker.url, "MONGODB_URI": mongo.url}
+        self.queues, self.results = redis.Redis.from_url(broker.url), redis.Redis.from_url(f"{broker.url}/1")
         self.database = pymongo.MongoClient(mongo.url).bench
         self.database.originals.insert_one({"_id": 1, "text": "x" * 100})
-        self.app = Celery(broker=broker.url, set_as_current=False)
+        with Celery(broker=broker.url, set_as_current=False) as app:
+            app.send_task("copy", queue="template")
+        self.message = json.loads(self.queues.lpop("template"))
 
-    def worker(self, pool: str, contender: str) -> CeleryWorker:
+    def worker(self, pool: str, contender: str, results: str) -> CeleryWorker:
+        env = {**self.urls, "CONTENDER": contender, "RESULTS": results, "QUEUE": uuid.uuid4().hex}
         options = (f"--pool={pool}", f"--concurrency={CONCURRENCY[pool]}", "--prefetch-multiplier=0")
-        return CeleryWorker("benchmarks.apps.tasks", *options, env={**self.env, "CONTENDER": contender})
+        return CeleryWorker("benchmarks.apps.tasks", *options, env=env)
 
-    def messages(self, task: str, count: int) -> list[str]:
-        self.app.send_task(task, queue="template")
-        message, copies = json.loads(self.queues.lpop("template")), []
-        for _ in range(count):
-            message["headers"]["id"] = message["properties"]["delivery_tag"] = str(uuid.uuid4())
-            copies.append(json.dumps(message))
-        return copies
+    def run(self, worker: CeleryWorker, tasks: int = TASKS) -> dict[str, float]:
+        messages = []
+        for _ in range(tasks):
+            self.message["headers"]["id"] = self.message["properties"]["delivery_tag"] = str(uuid.uuid4())
+            messages.append(json.dumps(self.message))
+        done = self.database.copies.estimated_document_count if worker.env["RESULTS"] == "none" else self.results.dbsize
+        goal, cpu, connects = done() + tasks, cpu_seconds(worker), self.connects()
+        self.queues.lpush(worker.env["QUEUE"], *messages)
+        wait_until(lambda: done() >= goal, "the tasks")
+        return {"cpu": (cpu_seconds(worker) - cpu) / tasks * 1e6, "connects": self.connects() - connects}
 
-    def rate(self, contender: str, copies: int = TASKS, empties: int = 0) -> float:
-        messages = self.messages("empty", empties) + self.messages("copy", copies)
-        written = self.database.copies.estimated_document_count
-        goal, started = written() + copies, time.perf_counter()
-        self.queues.lpush(contender, *messages)
-        wait_until(lambda: written() >= goal, "the tasks")
-        return len(messages) / (time.perf_counter() - started)
+    def connects(self) -> int:
+        return self.queues.info("stats")["total_connections_received"]
+
+    def compare(self, pool: str, peers: tuple[str, ...]) -> dict[str, dict[str, float]]:
+        """Its peers keep their results in these ways, and greenpool in the first."""
+        workers = {"ours": self.worker(pool, "greenpool", peers[0])}
+        workers |= {results: self.worker(pool, "pymongo", results) for results in peers}
+        with contextlib.ExitStack() as stack:
+            for worker in workers.values():
+                self.run(stack.enter_context(worker), TASKS // 5)  # opens the connections
+            return in_turn({name: partial(self.run, worker) for name, worker in workers.items()}, rounds=3)
 
     def close(self) -> None:
         self.database.client.close()
-        self.app.close()
 
 
-def scope_seconds() -> float:
-    """A difference this small drowns in a worker's noise, so the scope is timed alone."""
-    outcome, state = trace.trace_ok_t(None, None, 0, ""), vars(getcurrent())
+def cpu_seconds(worker: CeleryWorker) -> float:
+    process = psutil.Process(worker.process.pid)
+    return sum(sum(each.cpu_times()[:2]) for each in (process, *process.children()))
 
-    def bare(uuid, args, kwargs, request=None):
-        return outcome
 
-    def seconds(tracer) -> float:
-        def run():
-            state.pop("_greenpool_holder", None)  # as in a green pool, where each task has a new greenlet
-            tracer("id", (), {})
+def call(worker: CeleryWorker, contender: str) -> dict[str, float]:
+    command = [sys.executable, "-m", "benchmarks.apps.callers", str(CALLERS)]
+    return json.loads(
+        subprocess.check_output(command, cwd=ROOT, env=os.environ | worker.env | {"CONTENDER": contender})
+    )
 
-        return min(timeit.repeat(run, number=10_000, repeat=15)) / 10_000
 
-    return seconds(scope_tracers(lambda **_: bare)()) - seconds(bare)
+def add_workers(table: Table, feeder: Feeder) -> None:
+    for pool, concurrency in CONCURRENCY.items():
+        # A process that runs one task at a time has one backend, whatever the setting.
+        with_results = ("default",) if pool in ("prefork", "solo") else ("default", "thread_safe")
+        for peers, how in ((with_results, "results in Redis"), (("none",), "no result backend")):
+            figures = feeder.compare(pool, peers)
+            for peer in peers:
+                work = f"{pool}, concurrency {concurrency}, {how}"
+                table.add(work, "µs", figures["ours"]["cpu"], figures[peer]["cpu"], PEERS[peer])
+
+
+def add_connections(table: Table, feeder: Feeder) -> None:
+    connects = []
+    for contender in ("pymongo", "greenpool"):
+        with feeder.worker("gevent", contender, "default") as worker:
+            connects.append(feeder.run(worker)["connects"])
+    table.add(f"gevent: connects to Redis for the first {TASKS:,} tasks", "", *reversed(connects), PEERS["default"])
+    with feeder.worker("gevent", "greenpool", "default") as worker:
+        figures = in_turn({name: partial(call, worker, name) for name in ("greenpool", "pymongo")}, rounds=3)
+    for figure, work, unit in (
+        ("checkout", "A caller's new greenlet takes a connection of the backend", "µs"),
+        ("state", "A caller's new greenlet reads `AsyncResult.state`", "µs"),
+        ("get", f"{CALLERS} greenlets in `delay().get()`", "µs"),
+        ("sockets", "The same: the backend's sockets", ""),
+    ):
+        table.add(work, unit, figures["greenpool"][figure], figures["pymongo"][figure], PEERS["default"])
 
 
 def main() -> None:
@@ -79,20 +116,10 @@ def main() -> None:
         Mongod() as mongo,
         Redis() as broker,
         contextlib.closing(Feeder(broker, mongo)) as feeder,
-        Table("celery_tasks", "Celery tasks that read one document and write one") as table,
+        Table("celery_tasks", "Celery: CPU for each task") as table,
     ):
-        fastest_empty = 0.0
-        for pool, concurrency in CONCURRENCY.items():
-            with feeder.worker(pool, "pymongo"), feeder.worker(pool, "greenpool"):
-                turns = {name: partial(feeder.rate, name) for name in ("pymongo", "greenpool")}
-                for turn in turns.values():
-                    turn(200)  # opens the connections
-                rates = in_turn(turns, rounds=8)
-                fastest_empty = max(fastest_empty, feeder.rate("pymongo", copies=1, empties=TASKS))
-            table.add(f"{pool}, concurrency {concurrency}", "tasks/s", rates["greenpool"], rates["pymongo"])
-        cost = scope_seconds()
-        table.add("The scope of a task", "µs", cost * 1e6)
-        table.add("The scope's share of an empty task on the fastest pool", "%", cost * fastest_empty * 100)
+        add_workers(table, feeder)
+        add_connections(table, feeder)
 
 
 if __name__ == "__main__":
