@@ -37,6 +37,7 @@ setup(
             "flask",
             "flask-caching",
             "flask-pymongo",
+            "flask-socketio",
             "flask-sqlalchemy",
             "freezegun",
             "gunicorn",
