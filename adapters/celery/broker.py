@@ -11,13 +11,16 @@ from typing import Any, Self
 
 import redis
 from kombu.transport.redis import Channel
+from redis.client import Pipeline
 
 from greenpool import PoolError
-from greenpool.drivers.redis import ConnectionPool
+from greenpool.drivers.redis import ConnectionPool, Redis
+
+Command = tuple[object, ...]
 
 PATIENCE = 1.0  # for a pooled connection, before an acknowledgement takes one of kombu's
 
-_MULTI, _EXEC = ("MULTI",), ("EXEC",)
+_ACKNOWLEDGE = "redis.call('ZREM', KEYS[1], ARGV[1]) redis.call('HDEL', KEYS[2], ARGV[2])"
 _PURPOSE = ("MULTI",) if redis.VERSION < (5, 3) else ()  # what `get_connection` wants to be told
 
 
@@ -27,12 +30,24 @@ class Bookkeeper:
     def __init__(self, channel: Channel, is_green: bool) -> None:
         self.channel = channel
         self.kombus_way: Callable[..., AbstractContextManager[Any]] = channel.qos.pipe_or_acquire
-        self.acks: ConnectionPool | None = None
+        self.acks: Redis | None = None
+        self._runs_scripts = True
         # Only green tasks acknowledge side by side. A Sentinel's channel has other parameters.
         if is_green and type(channel) is Channel:
             with contextlib.suppress(TypeError, ValueError):
                 parameters = channel._connparams() | {"max_connections": 10}  # type: ignore[no-untyped-call]
-                self.acks = ConnectionPool(**parameters, suffix="acks", acquire_timeout=PATIENCE)
+                self.acks = Redis(connection_pool=ConnectionPool(**parameters, suffix="acks", acquire_timeout=PATIENCE))
+
+    def acknowledge(self, client: Redis, commands: list[Command]) -> None:
+        """As a script if the server allows it, for one reply is cheaper to read than a transaction's four."""
+        if self._runs_scripts:
+            _, keys, tags = zip(*commands, strict=True)
+            try:
+                client.execute_command("EVAL", _ACKNOWLEDGE, 2, *keys, *tags)
+                return
+            except redis.ResponseError:
+                self._runs_scripts = False
+        _execute(client.pipeline(), commands)
 
     @contextlib.contextmanager
     def __call__(self, pipe: object = None, client: object = None) -> Iterator[object]:
@@ -48,7 +63,7 @@ class _Transaction:
 
     def __init__(self, keeper: Bookkeeper) -> None:
         self._keeper = keeper
-        self._commands: list[tuple[object, ...]] = []
+        self._commands: list[Command] = []
 
     def zadd(self, key: str, scores: Mapping[str, float]) -> Self:
         self._commands += [("ZADD", key, score, member) for member, score in scores.items()]
@@ -67,31 +82,36 @@ class _Transaction:
         return self
 
     def execute(self) -> None:
-        with contextlib.suppress(redis.RedisError, PoolError):
-            if self._send():
-                return
-        # Both are safe to repeat. This way has kombu's own retries, and raises the errors that it expects.
-        with self._keeper.kombus_way() as pipe:
-            for command in self._commands:
-                pipe.execute_command(*command)
-            pipe.execute()
-
-    def _send(self) -> bool:
         keeper, commands = self._keeper, self._commands
         if prefix := keeper.channel.global_keyprefix:
             commands = [(name, f"{prefix}{key}", *rest) for name, key, *rest in commands]
-        # A message that is popped and not yet recorded exists nowhere else, so that step never queues for the pool.
-        if keeper.acks is not None and commands[0][0] == "ZREM":
-            pool, connection = keeper.acks, keeper.acks.exchange()
-        else:
-            pool = keeper.channel.pool
-            connection = pool.get_connection(*_PURPOSE)
-        try:
-            connection.send_packed_command(connection.pack_commands([_MULTI, *commands, _EXEC]))
-            *_, outcomes = [connection.read_response() for _ in range(len(commands) + 2)]
-        except BaseException:
-            connection.disconnect()  # replies may be unread
-            raise
-        finally:
-            pool.release(connection)
-        return isinstance(outcomes, list) and not any(isinstance(each, Exception) for each in outcomes)
+        with contextlib.suppress(redis.RedisError, PoolError):
+            # A message that is popped and not yet recorded exists nowhere else, so that step never queues for the pool.
+            if keeper.acks is not None and [each[0] for each in commands] == ["ZREM", "HDEL"]:
+                return keeper.acknowledge(keeper.acks, commands)
+            return _transact(keeper.channel.pool, commands)
+        # Both are safe to repeat. This way has kombu's own retries, and raises the errors that it expects.
+        with keeper.kombus_way() as pipe:
+            _execute(pipe, self._commands)
+
+
+def _execute(pipe: Pipeline, commands: list[Command]) -> None:
+    for command in commands:
+        pipe.execute_command(*command)
+    pipe.execute()
+
+
+def _transact(pool: redis.ConnectionPool, commands: list[Command]) -> None:
+    """What a pipeline would send, without the cost of making a client and a pipeline."""
+    connection: Any = pool.get_connection(*_PURPOSE)
+    try:
+        connection.send_packed_command(connection.pack_commands([("MULTI",), *commands, ("EXEC",)]))
+        *_, outcomes = [connection.read_response() for _ in range(len(commands) + 2)]
+    except BaseException:
+        connection.disconnect()  # replies may be unread
+        raise
+    finally:
+        pool.release(connection)
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome

@@ -33,8 +33,11 @@ class Side:
 @pytest.fixture
 def open_side(redis_server):
     @contextlib.contextmanager
-    def open_side(ours, **transport):
-        url, options = f"{redis_server.url}/9", {"max_connections": 100, "polling_interval": 0.01, **transport}
+    def open_side(ours, login="", **transport):
+        url, options = (
+            f"redis://{login}{redis_server.address}/9",
+            {"max_connections": 100, "polling_interval": 0.01, **transport},
+        )
         with redis.Redis.from_url(url) as admin, kombu.Connection(url, transport_options=options) as connection:
             admin.flushdb()
             yield Side(connection, admin, ours)
@@ -68,6 +71,16 @@ def test_a_message_is_recorded_until_it_is_acknowledged_rejected_or_put_back(twi
     assert twins(scenario, global_keyprefix=prefix) == ([(3, 3, 0), (2, 2, 0), (1, 1, 0), (0, 0, 1)], "c")
 
 
+def test_a_user_who_may_not_run_scripts_acknowledges(twins, redis_admin, name):
+    def scenario(side):
+        for message in side.receive("a", "b"):
+            message.ack()
+        return side.counts()
+
+    redis_admin.execute_command("ACL", "SETUSER", name, "on", ">secret", "~*", "&*", "+@all", "-@scripting")
+    assert twins(scenario, login=f"{name}:secret@") == (0, 0, 0)
+
+
 def test_an_error_of_the_server_reaches_the_caller_and_the_next_acknowledgement_works(twins):
     def scenario(side):
         first, second = side.receive("a", "b")
@@ -89,9 +102,9 @@ def test_an_acknowledgement_that_gets_no_pooled_connection_takes_kombus(open_sid
     holder = Holding(greenpool.Pool(factory))
     with open_side(True, global_keyprefix="shop:") as side:
         if why == "the pool is closed":
-            side.keeper.acks.pool.close()
+            greenpool.get_pool(side.keeper.acks).close()
         side.receive("a")[0].ack()
-        assert (side.counts(), side.keeper.acks.pool.stats().created) == ((0, 0, 0), 0)
+        assert (side.counts(), greenpool.get_pool(side.keeper.acks).stats().created) == ((0, 0, 0), 0)
     holder.finish()
 
 
@@ -112,4 +125,4 @@ def test_under_timeouts_every_acknowledgement_that_returns_has_been_made(open_si
         messages = side.receive(*range(200))
         run_all(20, acknowledge)
         assert cut and side.counts() == (0, 0, 0)
-        assert side.keeper.acks.pool.stats().created > 0
+        assert greenpool.get_pool(side.keeper.acks).stats().created > 0
