@@ -20,7 +20,7 @@ test-gevent test-eventlet: test-%: $(VENV)/has-test
 test-threads: $(VENV)/has-test
 	$(PYTEST) threads $(QUIET) $(EVERYWHERE) tests/mongo
 
-test-programs test-docs: test-%: $(VENV)/has-test
+test-programs test-docs: test-%: $(VENV)/has-test $(VENV)/oldest
 	$(PYTEST) threads $(QUIET) tests/$*
 
 test-oldest: $(VENV)/has-test $(VENV)/oldest

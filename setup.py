@@ -66,6 +66,7 @@ setup(
             "trustme",
             "uwsgi",
             "waitress",
+            "wrapt",
         ],
         "lint": ["import-linter", "mypy", "mypy-zope", "ruff", "types-gevent", "types-greenlet"],
         "bench": ["dbutils", "matplotlib"],

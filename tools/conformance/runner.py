@@ -1,7 +1,6 @@
 """Runs pytest under gevent in PyMongo's source folder, with the chosen client in the place of PyMongo's."""
 
 import os
-import socket
 import sys
 from types import SimpleNamespace
 
@@ -13,20 +12,11 @@ import pymongo.mongo_client
 import pytest
 
 import greenpool
+from greenpool.drivers.mongo import direct
+from greenpool.drivers.mongo.server_pool import ServerPool
+from tools.conformance.common import PYTEST_OPTIONS, confine_to
 
 CLIENT = sys.argv[1]
-
-
-def confine_to_own_server():
-    """Some of the tests name other hosts. They fail on both clients, and so are left out of the comparison."""
-    own, resolve = (os.environ["DB_IP"], int(os.environ["DB_PORT"])), socket.getaddrinfo
-
-    def getaddrinfo(host, port=None, *args, **kwargs):
-        if (host, port) != own:
-            raise socket.gaierror(socket.EAI_NONAME, "not the conformance run's own server")
-        return resolve(host, port, *args, **kwargs)
-
-    socket.getaddrinfo = socket.gethostbyname = getaddrinfo
 
 
 class MongoClient(greenpool.MongoClient):
@@ -56,8 +46,36 @@ class BarePool(MongoClient):
     _topology = property(lambda self: self._by_hand)
 
 
-confine_to_own_server()
+class DirectCount:
+    """A pytest plug-in that puts in the report how many of each test's commands took the direct path."""
+
+    def __init__(self):
+        from greenpool.drivers.mongo.direct.exchange import Exchange
+
+        self.count, converse = 0, Exchange._converse
+
+        def counted(*args):
+            self.count += 1
+            return converse(*args)
+
+        Exchange._converse = counted
+
+    def pytest_runtest_teardown(self, item):
+        item.user_properties.append(("direct", self.count))
+        self.count = 0
+
+
+def show_pymongos_counts():
+    """The unified runner reads these to wait for `minPoolSize`, and to count the connections in use."""
+    ServerPool.conns = property(lambda self: [slot.client for slot in self.queue.idle], lambda self, value: None)
+    ServerPool.active_sockets = property(
+        lambda self: sum(slot.checkout is not None for slot in self.queue.slots), lambda self, value: None
+    )
+
+
+confine_to((os.environ["DB_IP"], int(os.environ["DB_PORT"])))
 if CLIENT != "pymongo":
     pymongo.MongoClient = pymongo.mongo_client.MongoClient = pymongo.synchronous.mongo_client.MongoClient = MongoClient
-options = ["-c", os.devnull, "--rootdir", ".", "-p", "no:cacheprovider", "--timeout", "120", "-W", "ignore"]
-sys.exit(pytest.main([*options, "--tb=short", *sys.argv[2:]]))
+    show_pymongos_counts()
+plugins = [DirectCount()] if pymongo.version in direct.VERIFIED else []
+sys.exit(pytest.main([*PYTEST_OPTIONS, *sys.argv[2:]], plugins))

@@ -31,5 +31,5 @@ def _is_pymongos(function: object) -> bool:
     return (
         type(function) is FunctionType
         and function.__globals__.get("__name__", "").startswith("pymongo.")
-        and "__dd_wrapped__" not in vars(function)
+        and not any(map(callable, function.__code__.co_consts))  # as ddtrace's code has, and none that was compiled
     )
