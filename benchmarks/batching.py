@@ -1,4 +1,4 @@
-"""`batch=True` beside one shared `pymongo.MongoClient` with the same pool size, under gevent."""
+"""`batch=True` beside greenpool's default and one shared `pymongo.MongoClient`, under gevent."""
 
 from tools.runtimes import patch
 
@@ -16,19 +16,18 @@ import pymongo
 import greenpool
 from benchmarks.harness import QUICK, Table, in_turn
 from tools.delay import Delay
-from tools.servers import Mongod
+from tools.servers import ReplicaSet
 
 POOL_SIZE = 100
 # Many short rounds, so that the server's checkpoints and evictions spoil only a few.
-ROUNDS, SECONDS = 11, 0.05 if QUICK else 0.2
+ROUNDS, SECONDS = 9, 0.05 if QUICK else 0.15
 SMALL, LARGE = 100, 100_000
 STORED = 500  # more than there are greenlets, so that no two ask for one document at once
 # Greenlets, bytes in a document, and whether the network is slow.
 SETUPS = [
     *((greenlets, SMALL, False) for greenlets in (200, 10, 1)),
-    *((greenlets, LARGE, False) for greenlets in (200, 10, 1)),
-    *((greenlets, SMALL, True) for greenlets in (200, 10, 1)),
-    (200, LARGE, True),
+    *((greenlets, LARGE, False) for greenlets in (200, 10)),
+    *((greenlets, SMALL, True) for greenlets in (200, 10)),
 ]
 
 
@@ -78,16 +77,20 @@ def insert(database, size: int, ids: list) -> Callable[[], object]:
 def compare(table: Table, work: str, url: str, greenlets: int, make_operation: Callable) -> None:
     with (
         greenpool.MongoClient(url, maxPoolSize=POOL_SIZE, batch=True, persistent=False) as ours,
+        greenpool.MongoClient(url, maxPoolSize=POOL_SIZE, persistent=False) as default,
         pymongo.MongoClient(url, maxPoolSize=POOL_SIZE) as theirs,
     ):
 
         def measure(client) -> float:
             return rate(greenlets, make_operation(client.bench), SECONDS)
 
-        for client in (ours, theirs):
+        clients = {"ours": ours, "default": default} | ({"theirs": theirs} if greenlets > 10 else {})
+        for client in clients.values():
             measure(client)  # opens the connections
-        rates = in_turn({"ours": partial(measure, ours), "theirs": partial(measure, theirs)}, ROUNDS)
-    table.add(work, "ops/s", rates["ours"], rates["theirs"])
+        rates = in_turn({name: partial(measure, client) for name, client in clients.items()}, ROUNDS)
+    table.add(work, "ops/s", rates["ours"], rates["default"], "without `batch`")
+    if "theirs" in rates:
+        table.add(f"{work}, beside PyMongo", "ops/s", rates["ours"], rates["theirs"])
 
 
 def describe(operation: str, greenlets: int, size: int, delayed: bool) -> str:
@@ -98,8 +101,12 @@ def describe(operation: str, greenlets: int, size: int, delayed: bool) -> str:
 
 
 def main() -> None:
-    with Mongod() as server, Delay(server.port) as proxy, Table("batching", "Batching") as table:
-        with pymongo.MongoClient(server.url) as client:
+    with (
+        ReplicaSet() as servers,
+        Delay((server := servers.members[0]).port) as proxy,
+        Table("batching", "Batching") as table,
+    ):
+        with pymongo.MongoClient(servers.url) as client:
             ids = {
                 size: client.bench[f"stored{size}"].insert_many(fields(size) for _ in range(STORED)).inserted_ids
                 for size in (SMALL, LARGE)
@@ -110,7 +117,7 @@ def main() -> None:
             *(("`insert_one`", insert, setup) for setup in SETUPS),
         ]
         for name, make_operation, (greenlets, size, delayed) in works:
-            url = f"mongodb://{(proxy if delayed else server).address}"
+            url = f"mongodb://{(proxy if delayed else server).address}/?directConnection=true"
             work = describe(name, greenlets, size, delayed)
             compare(table, work, url, greenlets, partial(make_operation, size=size, ids=ids[size]))
 

@@ -12,14 +12,14 @@ from werkzeug.test import create_environ
 from benchmarks import wrk
 from benchmarks.harness import QUICK, Table, in_turn
 from greenpool.adapters.wsgi import Middleware
-from tools.servers import Mongod
+from tools.servers import ReplicaSet
 from tools.workers import Gunicorn
 
 DOCUMENTS = {
     "small": {"name": "Darjeeling", "price": 4.5, "tags": ["tea", "black"]},
     "large": {f"field{number}": "x" * 90 for number in range(200)},
 }
-LABELS = {"small": "A small document", "large": "A 20 kB document"}
+LABELS = {"small": "A small document", "large": "A 20 kB document", "order": "A read, an update and an insert"}
 
 
 def gunicorn(app: str, **env: object) -> Gunicorn:
@@ -33,11 +33,11 @@ def settled_load(server: Gunicorn, path: str, connections: int) -> dict[str, flo
     return figures
 
 
-def compare(table: Table, servers: dict[str, Gunicorn], size: str, connections: int) -> None:
-    turns = {name: partial(settled_load, server, f"/{size}", connections) for name, server in servers.items()}
-    figures = in_turn(turns, rounds=6)
+def compare(table: Table, servers: dict[str, Gunicorn], path: str, connections: int) -> None:
+    turns = {name: partial(settled_load, server, f"/{path}", connections) for name, server in servers.items()}
+    figures = in_turn(turns, rounds=3)
     for name, option in (("greenpool", ""), ("batch", ", `batch=True`")):
-        work = f"{LABELS[size]}, {connections:,} connections{option}"
+        work = f"{LABELS[path]}, {connections:,} connections{option}"
         table.add(work, "requests/s", figures[name]["rate"], figures["pymongo"]["rate"])
         table.add(f"{work}, p99", "ms", figures[name]["p99"], figures["pymongo"]["p99"])
 
@@ -84,19 +84,19 @@ def measure_scope(table: Table, server: Gunicorn) -> None:
 
 
 def main() -> None:
-    with Mongod() as mongo, contextlib.ExitStack() as stack, Table("wsgi", "gunicorn under wrk") as table:
+    with ReplicaSet() as mongo, contextlib.ExitStack() as stack, Table("wsgi", "gunicorn under wrk") as table:
         with pymongo.MongoClient(mongo.url) as client:
             for size, document in DOCUMENTS.items():
                 client.bench[size].insert_many({"_id": number, **document} for number in range(1000))
+            client.bench.stock.insert_many({"_id": number} for number in range(1000))
         servers = {
             name: stack.enter_context(gunicorn("benchmarks.apps.documents:app", CONTENDER=name, MONGODB_URI=mongo.url))
             for name in ("pymongo", "greenpool", "batch")
         }
         for server in servers.values():
             settled_load(server, "/small", 200)  # opens the connections
-        for size in DOCUMENTS:
-            for connections in (10, 1000):
-                compare(table, servers, size, connections)
+        for path, connections in (("order", 50), ("small", 10), ("small", 1000), ("large", 1000)):
+            compare(table, servers, path, connections)
         measure_scope(table, servers["pymongo"])
 
 
