@@ -37,6 +37,7 @@ docs: $(VENV)/has-docs
 
 conformance: $(VENV)/has-test
 	$(BIN)/python -m tools.conformance $(ARGS)
+	$(BIN)/python -m tools.conformance.redis_py
 
 chaos: $(VENV)/has-test
 	$(BIN)/python -m tools.chaos $(ARGS)

@@ -122,6 +122,24 @@ class Redis(Server):
         return f"redis://{self.address}"
 
 
+class Sentinel(Server):
+    """Watches `primary` as the service "shop", with a quorum of two."""
+
+    def __init__(self, primary: Redis, password: str = "", primary_password: str = "") -> None:
+        super().__init__()
+        rules = [
+            f"monitor shop {HOST} {primary.port} 2",
+            "down-after-milliseconds shop 2000",
+            "failover-timeout shop 3000",
+        ]
+        rules += [f"auth-pass shop {primary_password}"] * bool(primary_password)
+        lines = [f"port {self.port}", f"bind {HOST}", f'requirepass "{password}"']
+        (self.folder / "conf").write_text("\n".join([*lines, *(f"sentinel {each}" for each in rules)]))
+
+    def command(self) -> list[str]:
+        return [programs.find("redis-server"), str(self.folder / "conf"), "--sentinel", "--dir", str(self.folder)]
+
+
 class ReplicaSet:
     def __init__(self, size: int = 1, name: str = "rs", *arguments: str) -> None:
         self.name = name

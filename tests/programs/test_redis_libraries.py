@@ -138,9 +138,10 @@ def requests(client):
     reads.append(admin.info("stats")["total_reads_processed"] - before)
     return children_by_parent()
 
+# A new pool each time: its first callers wait for a connection, so the others are sure to find company.
 reads, theirs = [], redis.Redis.from_url(url)
 compared(requests, theirs, greenpool.Redis.from_url(url))
-compared(requests, theirs, redis.Redis(connection_pool=ConnectionPool.from_url(url)))
+compared(requests, theirs, redis.Redis(connection_pool=ConnectionPool.from_url(url, suffix="new")))
 assert reads[1] < 60 <= reads[0] and reads[3] < 60, reads
 """
 

@@ -7,26 +7,16 @@ import redis
 
 import greenpool
 from tests.support import eventually, run_program
-from tools import programs, servers
+from tools import servers
 from tools.servers import HOST, free_port
 
 PASSWORD = ("--requirepass", "p@ss", "--masterauth", "p@ss", "--repl-diskless-sync-delay", "0")
 
 
-class Sentinel(servers.Server):
-    def __init__(self, primary):
-        super().__init__()
-        lines = [f"port {self.port}", f"bind {HOST}", "requirepass watch"]
-        rules = [f"monitor shop {HOST} {primary.port} 2", "auth-pass shop p@ss", "down-after-milliseconds shop 2000"]
-        rules.append("failover-timeout shop 3000")
-        (self.folder / "conf").write_text("\n".join([*lines, *(f"sentinel {each}" for each in rules)]))
-
-    def command(self):
-        return [programs.find("redis-server"), str(self.folder / "conf"), "--sentinel", "--dir", str(self.folder)]
-
-    def state(self):
-        with redis.Redis(HOST, self.port, password="watch") as client:
-            return client.sentinel_master("shop")
+def state_of(sentinel):
+    with redis.Redis(HOST, sentinel.port, password="watch") as client:
+        state = client.sentinel_master("shop")
+    return state["num-other-sentinels"], state["num-slaves"]
 
 
 def node(*arguments):
@@ -42,9 +32,11 @@ def deployment():
         replica = stack.enter_context(node("--replicaof", HOST, str(primary.port)))
         with redis.Redis(HOST, replica.port, password="p@ss") as client:
             eventually(lambda: client.info("replication")["master_link_status"] == "up")
-        sentinels = [stack.enter_context(Sentinel(primary)) for _ in range(3)]
+        sentinels = [
+            stack.enter_context(servers.Sentinel(primary, password="watch", primary_password="p@ss")) for _ in range(3)
+        ]
         for each in sentinels:
-            eventually(lambda each=each: (each.state()["num-other-sentinels"], each.state()["num-slaves"]) == (2, 1))
+            eventually(lambda each=each: state_of(each) == (2, 1))
         hosts = ",".join([f"{HOST}:{free_port()}", *(each.address for each in sentinels)])  # the first is down
         yield f"redis+sentinel://:p%40ss@{hosts}/shop/2?sentinel_password=watch", primary, replica
 

@@ -103,6 +103,14 @@ def test_select_applies_to_the_next_command(redis_server, name, options):
     assert twins(scenario) == (3, name, (redis.ResponseError, "DB index is out of range"), 0)
 
 
+def test_going_back_and_forth_between_databases_makes_no_new_connections(redis_server):
+    client, seen = Redis.from_url(redis_server.url), set()
+    for db in (1, 2) * 5:
+        client.select(db)
+        seen.add((db, *map(client.client_info().get, ("db", "id"))))
+    assert [each[:2] for each in sorted(seen)] == [(1, 1), (2, 2)]
+
+
 @pytest.mark.usefixtures("traced")
 def test_select_on_the_shared_client_is_refused_when_a_health_check_is_due(redis_server):
     pool = greenpool.get_pool(redis_server.url, **HEALTH_CHECKS)

@@ -19,7 +19,7 @@ SUITES = ("commands", "pipeline", "pubsub", "lock", "scripting")
 
 def run(source: Path, client: str, way: str) -> dict[str, str]:
     report, log = FOLDER / f"redis-{client}-{way}.xml", FOLDER / f"redis-{client}-{way}.log"
-    print(f"Running on the {client} client, {way}; the output goes to {log}", flush=True)
+    print(f"Running on the {client} client, {way}; the output goes to {log.relative_to(ROOT)}", flush=True)
     report.unlink(missing_ok=True)
     server = Redis("--hz", "100", "--enable-debug-command", "local")
     server.arguments += ("--dir", str(server.folder))
@@ -28,7 +28,7 @@ def run(source: Path, client: str, way: str) -> dict[str, str]:
         subprocess.run(
             [*runner, f"--junitxml={report}", *(f"tests/test_{suite}.py" for suite in SUITES), *sys.argv[1:]],
             cwd=source,
-            env={**os.environ, "PYTHONPATH": str(Path(__file__).resolve().parents[2])},
+            env={**os.environ, "PYTHONPATH": str(ROOT)},
             stdout=output,
             stderr=subprocess.STDOUT,
         )

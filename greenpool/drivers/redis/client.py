@@ -97,7 +97,13 @@ class ConnectionPool(LendingPool):
         self._move({"max_connections": size})
 
     def _defer(self) -> DeferredConnection:
-        return DeferredConnection(self.lender, self, self.connection_kwargs)
+        return DeferredConnection(self.lender, self, self)
+
+    def adopt(self, option: str, value: object) -> None:
+        """A command has set this on one connection. Move to a pool whose connections all have it, and open one."""
+        before, self.connection_kwargs[option] = self.lender, value
+        if (lender := self.lender) is not before:
+            lender.release(lender.acquire(False))
 
     def set_retry(self, retry: Retry) -> None:
         self.connection_kwargs["retry"] = retry

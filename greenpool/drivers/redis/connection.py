@@ -160,6 +160,15 @@ class Tracked(AbstractConnection):
             self.disconnect()
             self.open()
 
+    def undo(self, option: str) -> None:
+        """Its one borrower's one command has changed this option."""
+        if option == "db":
+            self.send_command("SELECT", self.db)
+            self.read_response()
+            self.residue = 0
+        else:
+            self.front.disconnect()  # now, so that the server never lists the name twice
+
     def send_command(self, *args: object, **kwargs: object) -> None:
         self.owed += 1
         if args[0] not in QUICK:

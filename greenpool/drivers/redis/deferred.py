@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import redis
 
@@ -18,6 +18,10 @@ _AS_OPTIONS = {"SELECT": "db", "CLIENT SETNAME": "client_name"}
 _DESCRIPTIVE = ("encoder", "extract_connection_details", "path", "protocol")
 
 
+class Changeable(Protocol):
+    def adopt(self, option: str, value: object) -> None: ...
+
+
 class _Unpacked(list[Command]):
     """A pipeline's commands. How they are packed depends on the way that they go."""
 
@@ -25,12 +29,12 @@ class _Unpacked(list[Command]):
 class DeferredConnection(Exchange):
     """Whatever it has no method for makes it borrow a connection, and goes to that."""
 
-    def __init__(self, lender: Lender, owner: object, options: dict[str, object] | None) -> None:
-        """`options` are the `connection_kwargs` of `owner`, unless those are shared by the whole key."""
+    def __init__(self, lender: Lender, owner: object, changeable: Changeable | None) -> None:
+        """`changeable` is `owner`, unless its options are shared by the whole key."""
         super().__init__(lender, owner)
         sample = lender.factory.sample
         self.retry, self.db = sample.retry, sample.db
-        self._options = options
+        self._changeable = changeable
         self._change: tuple[str, object] | None = None
 
     def send_command(self, *args: object, **kwargs: object) -> None:
@@ -43,7 +47,7 @@ class DeferredConnection(Exchange):
         self._connect(blocks_for(name, args) > 0).front.send_command(*args, **kwargs)
 
     def _plan_change(self, name: str, value: object) -> None:
-        if name in _AS_OPTIONS and self._options is not None:
+        if name in _AS_OPTIONS and self._changeable is not None:
             self._change = _AS_OPTIONS[name], value.decode() if isinstance(value, bytes) else value
         elif name in NEED_A_LEASE:
             raise redis.RedisError(
@@ -68,8 +72,9 @@ class DeferredConnection(Exchange):
         if self.connection is None:
             return super().read_response(disable_decoding)
         reply: object = self.connection.front.read_response(disable_decoding, **options)
-        if self._change is not None and self._options is not None:
-            self._options.update([self._change])
+        if self._change is not None and self._changeable is not None:
+            self.connection.undo(self._change[0])
+            self._changeable.adopt(*self._change)
         return reply
 
     def should_reconnect(self) -> bool:
