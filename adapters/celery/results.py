@@ -17,9 +17,10 @@ from kombu.exceptions import EncodeError
 from redis.connection import AbstractConnection
 
 import greenpool
+from greenpool.adapters.celery import subscriptions
 from greenpool.adapters.celery.consumer import ResultConsumer
-from greenpool.adapters.celery.subscriptions import Subscriptions
 from greenpool.drivers.redis import ConnectionPool, Redis
+from greenpool.settings import UNLIMITED
 
 MAX_SIZE = 30
 
@@ -43,14 +44,17 @@ class Connections:
         self._client: redis.Redis | None = None
         self._listening: greenpool.Pool[AbstractConnection] | None = None
         self.runs_scripts = True
-        self.subscriptions = Subscriptions(self._listening_pool)
+        self.subscriptions = subscriptions.Subscriptions(self._listening_pool)
 
     def client(self) -> redis.Redis:
         if self._client is None or greenpool.get_pool(self._client).closed:
             given = self._parameters()
             limit = given.pop("max_connections", None)
             # Celery has no queue to time out in, so by default a stalled server is given as long as a reply is.
-            defaults: dict[str, Any] = {"max_size": limit or MAX_SIZE, "acquire_timeout": given.get("socket_timeout")}
+            defaults: dict[str, Any] = {
+                "max_size": limit or MAX_SIZE,
+                "acquire_timeout": given.get("socket_timeout") or None,
+            }
             try:
                 self._client = Redis(connection_pool=ConnectionPool(**defaults | given | dict(self._options)))
             except (TypeError, ValueError) as error:
@@ -72,7 +76,11 @@ class Connections:
 
 def subscriber(commands: ConnectionPool) -> Any:
     """Its listener connects it, so that a failure reaches every subscriber as redis-py's own error."""
-    return commands.make_connection()
+    connection = commands.make_connection()
+    # Everybody waits behind this one handshake, so a silent one is given up early.
+    for limit in ("socket_connect_timeout", "socket_timeout"):
+        setattr(connection, limit, min(getattr(connection, limit) or UNLIMITED, subscriptions.SILENCE))
+    return connection
 
 
 class _SharedClient:

@@ -6,9 +6,12 @@ import json
 import pytest
 import redis
 
+from greenpool.frameworks import pools
 from tests.programs.support import Broker
-from tests.support import run_program
-from tools.servers import Redis, wait_until
+from tests.support import Task, eventually, run_program
+from tests.twins.celery_support import PATIENT_RETRIES, Side
+from tests.twins.redis_support import outcome_of
+from tools.servers import HOST, Redis, Sentinel, wait_until
 from tools.workers import CeleryWorker
 
 APP = "tests.programs.apps.results"
@@ -80,7 +83,7 @@ def test_300_greenlets_each_get_their_own_result_on_at_most_40_sockets(fleet, ru
             results[number] = when_told.delay(signal) if number % 3 == 0 else echo.delay(number)
             return results[number].get(timeout=60)
 
-        signal, app.conf.redis_client_name = f"go-{os.getpid()}", "caller"
+        signal = f"go-{os.getpid()}"
         callers = [Task(call, number) for number in range(300)]
         eventually(lambda: board.get(f"started:{signal}") == b"100" and len(results) == 300, timeout=60)
         board.set(signal, 1)
@@ -151,6 +154,30 @@ def test_a_worker_stores_results_again_after_a_restart_of_redis(fleet):
         wait_until(lambda ids=ids: fleet.stored(ids) == 50, "the results")
         fleet.results.stop()
         fleet.results.start()
+
+
+@pytest.mark.parametrize("pooled", [False, True], ids=["plain", "greenpool"])
+def test_a_wait_follows_a_sentinels_failover(pooled):
+    with contextlib.ExitStack() as stack:
+        primary = stack.enter_context(Redis("--repl-diskless-sync-delay", "0"))
+        replica = Redis("--replicaof", HOST, str(primary.port))
+        replica.arguments += ("--dir", str(replica.folder))
+        copy = stack.enter_context(redis.Redis(HOST, stack.enter_context(replica).port))
+        eventually(lambda: copy.info("replication")["master_link_status"] == "up")
+        sentinel = stack.enter_context(Sentinel(primary))
+        watcher = stack.enter_context(redis.Redis(HOST, sentinel.port))
+        options = {"result_backend_transport_options": {"master_name": "shop", **PATIENT_RETRIES}}
+        side = stack.enter_context(
+            contextlib.closing(Side(primary, pooled, f"sentinel://{sentinel.address}", **options))
+        )
+
+        waiter = side.waiting_for(result := side.task.delay())
+        eventually(lambda: watcher.sentinel_slaves("shop") and outcome_of(watcher.sentinel_failover, "shop") is True)
+        eventually(lambda: watcher.sentinel_get_master_addr_by_name("shop", return_responses=True)[1] != primary.port)
+        primary.stop()
+        eventually(lambda: outcome_of(Task(lambda: side.app.backend.store_result(result.id, 7, "SUCCESS")).result) == 7)
+        assert (waiter.result(), copy.exists(f"celery-task-meta-{result.id}")) == (7, 1)
+        assert any(pool.stats().created for pool in pools()) is pooled
 
 
 def test_an_app_without_redis_needs_no_redis_py():

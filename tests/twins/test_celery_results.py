@@ -13,89 +13,18 @@ import uuid
 
 import pytest
 import redis
-from celery import Celery, group
 from celery.backends.redis import RedisBackend
 from celery.exceptions import ImproperlyConfigured
 from celery.exceptions import TimeoutError as TaskTimeout
 from kombu.exceptions import EncodeError
 
 import greenpool
-from greenpool.adapters.celery import install, subscriptions
+from greenpool.adapters.celery import subscriptions
+from greenpool.testing import Relay
 from tests.support import GREEN, PATIENCE, Task, Timeout, eventually, green, run_all, until_stats
+from tests.twins.celery_support import PATIENT_RETRIES, QUICK_RETRIES, Side
 from tools import tls
 from tools.servers import HOST, Redis, free_port
-
-QUICK_RETRIES = {"retry_policy": {"max_retries": 2, "interval_start": 0, "interval_step": 0}}
-PATIENT_RETRIES = {"retry_policy": {"max_retries": 2000, "interval_start": 0.01, "interval_step": 0}}
-
-
-def never_run():
-    raise AssertionError
-
-
-class Side:
-    """An app, and a plain one that stores results as its worker would."""
-
-    def __init__(self, server, pooled, url=None, settings=None, **conf):
-        self.server, self.name, self.backends = server, f"app-{uuid.uuid4().hex}", []
-        self.app = Celery(broker="memory://", backend=url or server.url, set_as_current=False)
-        self.app.conf.update(redis_client_name=self.name, task_default_queue=self.name, **conf)
-        if pooled:
-            install(self.app, **settings or {})
-        else:
-            make = self.app._get_backend
-            self.app._get_backend = lambda: self.backends.append(backend := make()) or backend
-        self.task = self.app.task(name="task", shared=False)(never_run)
-        self.worker = RedisBackend(app=Celery(set_as_current=False), url=server.url)
-        self.admin = self.worker.client
-
-    def finish(self, result, value, state="SUCCESS"):
-        self.worker.store_result(result.id, value, state)
-        return result
-
-    def subscribers(self, result):
-        return self.admin.pubsub_numsub(self.worker.get_key_for_task(result.id))[0][1]
-
-    def sockets(self):
-        return sum(client["name"] == self.name for client in self.admin.client_list())
-
-    def waiting_for(self, result, **options):
-        """A task in `result.get()` that has found no result there, and so depends on its subscription."""
-        waits = threading.Event()
-        waiter = Task(result.get, timeout=PATIENCE, on_interval=waits.set, **options)
-        self.nudge(result, waits)
-        return waiter
-
-    def nudge(self, result, waits):
-        """Celery calls `on_interval` after each message, and otherwise only after a second."""
-        channel, message = self.worker.get_key_for_task(result.id), self.worker.encode({"status": "PENDING"})
-        eventually(lambda: self.admin.publish(channel, message) >= 0 and waits.wait(0.01))
-
-    def join_group(self, order, **options):
-        """Celery wants a group joined where it was sent, so another task stores each member's number in `order`."""
-
-        def finish_all():
-            self.nudge(results[0], waits)
-            for number in order:
-                self.finish(results[number], number)
-
-        results, waits = group(self.task.s() for _ in order).delay(), threading.Event()
-        finisher = Task(finish_all)
-        values = results.get(timeout=PATIENCE, on_interval=waits.set, **options)
-        finisher.result()
-        return results, values
-
-    def close(self):
-        for consumer in (backend.result_consumer for backend in self.backends):
-            if getattr(consumer.drainer, "_g", None) is not None:
-                consumer.drainer._stopped.set()
-                consumer.drainer._g.kill()
-            consumer.subscribed_to.clear()
-            pubsub, consumer._pubsub = consumer._pubsub, None
-            if pubsub is not None:
-                pubsub.close()
-        self.admin.connection_pool.disconnect()
-        self.app.close()
 
 
 @pytest.fixture
@@ -324,6 +253,14 @@ def test_tls_is_verified_for_commands_and_subscriptions(twins, tmp_path_factory)
     assert errors[1] is redis.ConnectionError
 
 
+def test_a_unix_socket_carries_commands_and_subscriptions(twins):
+    server = Redis()
+    server.arguments += ("--unixsocket", str(path := server.folder / "socket"))
+    with server:
+        eventually(path.exists)
+        assert twins(lambda side: side.join_group([1, 0])[1], server, url=f"redis+socket://{path}") == [0, 1]
+
+
 def test_a_wait_outlasts_a_restart_of_redis(twins, fragile):
     def scenario(side):
         waiter = side.waiting_for(result := side.task.delay())
@@ -403,20 +340,22 @@ def test_a_result_stored_before_the_subscription_reaches_the_server_is_found(our
     assert waiter.result() == "missed"
 
 
-def test_a_subscription_socket_that_goes_silent_is_replaced(ours, monkeypatch):
-    side, send = ours(), redis.Connection.send_packed_command
-    waiter = side.waiting_for(result := side.task.delay())
-    (silent,) = (each for each in side.admin.client_list() if each["name"] == side.name and each["sub"] == "1")
-
-    def drop(connection, command, check_health=True):
-        if not silent["addr"].endswith(f":{connection._sock and connection._sock.getsockname()[1]}"):
-            send(connection, command, check_health)
-
-    meta = side.worker.encode({"status": "SUCCESS", "result": "unheard", "task_id": result.id})
-    side.admin.set(side.worker.get_key_for_task(result.id), meta)
-    monkeypatch.setattr(redis.connection.AbstractConnection, "send_packed_command", drop)
-    monkeypatch.setattr(subscriptions, "SILENCE", 0.2)
-    assert waiter.result() == "unheard"
+@pytest.mark.parametrize("when", ["subscribed", "connecting"])
+def test_a_subscription_socket_that_goes_silent_is_replaced(ours, redis_server, monkeypatch, when):
+    monkeypatch.setattr(subscriptions, "SILENCE", 0.3)
+    with Relay(redis_server.port) as relay:
+        side = ours(url=f"redis://{HOST}:{relay.port}", result_backend_transport_options=PATIENT_RETRIES)
+        if when == "subscribed":
+            waiter = side.waiting_for(result := side.task.delay())
+            pools_of(side)[0].clear()
+            relay.forget()
+        else:
+            relay.go_silent()
+            waiter = Task((result := side.app.AsyncResult(side.name)).get, timeout=PATIENCE)
+            eventually(lambda: (pool := result.backend.connections._listening) and pool.stats().closed)
+            relay.come_back()
+        side.finish(result, "unheard")
+        assert waiter.result() == "unheard"
 
 
 @green
