@@ -81,9 +81,14 @@ class DatabaseWrapper(base.DatabaseWrapper):  # type: ignore[misc]
     creation_class = DatabaseCreation
     connection: Connection | None
     run_on_commit: list[object]
-    _loan: Loan[Connection] | None = None
-    _pid = 0  # of the process that checked out
-    _server_cursors: tuple[psycopg.ServerCursor[Any], ...] = ()
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        super().__init__(*args, **kwargs)
+        self._loan: Loan[Connection] | None = None
+        self._pid = 0  # of the process that checked out
+        self._server_cursors: tuple[psycopg.ServerCursor[Any], ...] = ()
+        # A wrapper that is dropped gives its connection back, so the pool must not keep it alive.
+        self._on_abandon = partial(_abandon, weakref.ref(self))
 
     @property
     def pool(self) -> Pool[Connection] | None:
@@ -152,11 +157,10 @@ class DatabaseWrapper(base.DatabaseWrapper):  # type: ignore[misc]
         self.isolation_level = entry.isolation_level
         self._pid = process_id()
         try:
-            # A wrapper that is dropped gives its connection back, so the pool must not keep it alive.
-            self._loan = entry.pool.checkout(None, partial(_abandon, weakref.ref(self)))
+            self._loan = loan = entry.pool.checkout(None, self._on_abandon)
         except (PoolTimeout, PoolFull, PoolClosed) as error:
             raise psycopg.OperationalError(str(error)) from error
-        return self._loan.client
+        return loan.client
 
     def init_connection_state(self) -> None:
         """A pooled connection was set up when it was opened."""
