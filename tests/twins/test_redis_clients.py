@@ -6,6 +6,8 @@ import threading
 import pytest
 import redis
 import wrapt
+from redis.backoff import NoBackoff
+from redis.retry import Retry
 
 import greenpool
 from greenpool.drivers.redis import ConnectionPool, Redis
@@ -88,6 +90,19 @@ def test_disconnect_ends_its_own_blocked_command_and_no_other(redis_server, redi
     assert isinstance(cut.join().error, redis.ConnectionError)
     redis_admin.rpush(name, "item")
     assert spared.result()[1] == b"item"
+
+
+def test_a_blocked_command_that_retries_survives_disconnect(redis_server, redis_admin, name):
+    def blocked():
+        return [each["id"] for each in redis_admin.client_list() if each["name"] == name and "b" in each["flags"]]
+
+    client = Redis.from_url(redis_server.url, client_name=name, retry=Retry(NoBackoff(), 1))
+    task = Task(client.blpop, name, 0)
+    first = eventually(blocked)
+    client.connection_pool.disconnect()
+    eventually(lambda: blocked() not in ([], first))
+    redis_admin.rpush(name, "item")
+    assert task.result()[1] == b"item"
 
 
 @pytest.mark.parametrize("options", [{}, HEALTH_CHECKS], ids=["usual", "a health check is due"])

@@ -70,7 +70,7 @@ class Tracked(AbstractConnection):
     _errors: _ErrorParser
     _sock: Any
 
-    def set_parser(self, parser_class: Any) -> None:
+    def set_parser(self, parser_class: type) -> None:
         super().set_parser(parser_class)
         self._errors = self._parser.parse_error = _ErrorParser(self._parser.parse_error)
 
@@ -92,7 +92,7 @@ class Tracked(AbstractConnection):
         self._blocks_for = 0
         self.changed = self.dropped = self.stale = False
 
-    def _connect(self) -> Any:
+    def _connect(self) -> object:
         # redis-py reconnects in place, which would repeat a parent's write or open a socket that nobody counts.
         if self.pid != os.getpid():
             raise RedisPoolClosed(INHERITED)
@@ -114,11 +114,13 @@ class Tracked(AbstractConnection):
 
     def hang_up(self) -> None:
         """Disconnect, under a borrower who may be waiting for a reply."""
+        sock = self._sock
         try:
-            if self.checkout is not None and self._sock is not None:
-                wake_reader(self._sock.fileno())
+            if self.checkout is not None and sock is not None:
+                wake_reader(sock.fileno())
         finally:
-            self.front.disconnect()
+            if self._sock is sock:  # or the borrower has woken, and may have connected again
+                self.front.disconnect()
 
     def is_open(self) -> bool:
         """Whether an idle connection can be used, as far as can be told without asking the server."""
@@ -180,12 +182,12 @@ class Tracked(AbstractConnection):
             self._doubt()
             raise
 
-    def pack_command(self, *args: object) -> Any:
+    def pack_command(self, *args: object) -> object:
         packed = super().pack_command(*args)
         self._expect([args])
         return packed
 
-    def pack_commands(self, commands: Iterable[Command]) -> Any:
+    def pack_commands(self, commands: Iterable[Command]) -> object:
         commands = list(commands)
         packed = super().pack_commands(commands)
         self._expect(commands)

@@ -30,7 +30,7 @@ class RedisLocalPool(SharedLocalPool):
             partial(factory.connect, core.settings.connect_timeout),
             lambda connection, _: factory.retire(connection),
             check=lambda connection: connection.answers(_CHECK_TIMEOUT),
-            pinned_by="a subscription",
+            pinned_by="a subscription, a watching pipeline or a single-connection client",
         )
         super().__init__(core, hub, hooks)
         self.waits = self.add_queue(ConnectionHooks(object, lambda *_: None, permits=True), paused=True)

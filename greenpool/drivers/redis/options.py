@@ -201,9 +201,7 @@ def _read_value(name: str, value: object, default: object) -> object:
         return os.fspath(value)
     if isinstance(value, str) and name in ("host", "ssl_cert_reqs"):
         return value.lower()
-    if name in ("retry", "retry_on_error", "socket_keepalive_options", "sentinel_kwargs") and not isinstance(
-        value, str
-    ):
+    if name in ("retry_on_error", "socket_keepalive_options", "sentinel_kwargs") and not isinstance(value, str):
         return copy.copy(value)  # what a key was made from must not change under it
     if not callable(reader) or not (isinstance(value, str) or reader is float):
         return value

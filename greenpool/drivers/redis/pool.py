@@ -71,7 +71,7 @@ class LendingPool(redis.ConnectionPool):
         method = "" if caller is None else caller.f_code.co_qualname
         if method in _ONE_EXCHANGE:
             return self._defer()
-        lender, waits = self.lender, method.startswith(("PubSub.", "Monitor."))
+        lender, waits = self.lender, method.startswith(("PubSub.execute_command", "Monitor."))
         connection: Tracked = lender.factory.sample.retry.call_with_retry(lambda: lender.acquire(waits), _unless_ours)
         connection.lender = self
         lender.pin(connection)
