@@ -88,7 +88,7 @@ def test_a_server_that_never_answers_frees_every_caller(silent_port, deadline):
     assert {type(task.join(10).error) for task in tasks} == {ServerSelectionTimeoutError}
 
 
-@pytest.mark.parametrize("options", [{"waitQueueTimeoutMS": 300}, {"timeoutMS": 300}, {"connectTimeoutMS": 500}])
+@pytest.mark.parametrize("options", [{"waitQueueTimeoutMS": 300}, {"timeoutMS": 300}, {"connect_timeout": 0.5}])
 def test_a_handshake_that_never_ends_frees_every_caller(mongo, admin, name, options):
     client = MongoClient(mongo.url, appname=name, maxPoolSize=2, serverSelectionTimeoutMS=1000, **options)
     eventually(lambda: client.nodes)

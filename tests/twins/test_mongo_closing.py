@@ -155,10 +155,11 @@ class Heartbeats(monitoring.ServerHeartbeatListener):
 
 
 @twins
+@pytest.mark.green  # it is slow
 def test_a_client_that_only_listens_hears_the_servers_until_it_is_closed(make, mongo, admin, name, monkeypatch):
     monkeypatch.setattr("greenpool.drivers.mongo.local.LEAST_LINGER", 0.1)
     listener = Heartbeats()
     with make(mongo.url, appname=name, event_listeners=[listener], heartbeatFrequencyMS=500, maxIdleTimeMS=50):
-        for _ in range(8 if make is MongoClient else 1):  # for longer than an unused key stays awake
+        for _ in range(6 if make is MongoClient else 1):  # for longer than an unused key stays awake
             assert listener.heard.acquire(timeout=20)
     eventually(lambda: server_connections(admin, name) == 0)

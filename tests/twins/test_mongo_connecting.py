@@ -12,8 +12,8 @@ from tests.mongo.support import PlainClient, failing, twins
 
 @twins
 def test_the_socket_timeout_bounds_the_handshake(make, guarded, add_user, name):
-    client = make(guarded.url, appname=name, socketTimeoutMS=200, **add_user())
-    stall = failing(guarded.root, name, ["saslContinue"], times=1, blockConnection=True, blockTimeMS=3000)
+    client = make(guarded.url, appname=name, socketTimeoutMS=300, **add_user())
+    stall = failing(guarded.root, name, ["saslContinue"], times=1, blockConnection=True, blockTimeMS=1000)
     with client, stall, pytest.raises(NetworkTimeout):
         client.admin.command("ping")
 

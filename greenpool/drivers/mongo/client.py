@@ -207,7 +207,7 @@ def recipe_for(
     ask = target.credentials and target.credentials.ask
     return Recipe(
         label=target.url.removesuffix("/"),
-        identity=(target.url, target.values, ask, target.batch, surroundings()),
+        identity=(target.url, target.values, ask, target.batch, target.limits_handshake, surroundings()),
         settings=normal,
         make_driver=lambda digest: MongoDriver(config_for(target, normal, digest), _client_of),
         surroundings=surroundings,

@@ -20,7 +20,7 @@ from greenpool.multiplex import LOCK, DeferredConnectError
 from greenpool.runtime import pristine
 from greenpool.settings import UNLIMITED
 
-HANDSHAKE = 20.0  # for each of its replies, where PyMongo would wait for ever
+HANDSHAKE = 20.0  # where PyMongo would wait for ever
 AUTHENTICATION_FAILED = 18
 
 _select = pristine("select")
@@ -63,16 +63,18 @@ class Connection(pool.Connection):
 
 
 def handshake_limit(config: SharedConfig) -> float:
-    options = config.template.options
-    if options.timeout is None and options.pool_options.socket_timeout:
-        return options.pool_options.socket_timeout
-    return max(HANDSHAKE, options.pool_options.connect_timeout or UNLIMITED)
+    """For each of its replies."""
+    options, connecting = config.pool_options, config.pool_options.connect_timeout or UNLIMITED
+    reading = options.socket_timeout if config.template.options.timeout is None else None
+    if config.target.limits_handshake:
+        return min(connecting, reading or UNLIMITED)
+    return reading or max(HANDSHAKE, connecting)
 
 
 def time_to_connect(config: SharedConfig) -> float:
     """What the steps of a connect may take together. Each gives up first, with PyMongo's usual error."""
-    reaching = config.pool_options.connect_timeout or UNLIMITED
-    return reaching + handshake_limit(config) + callback_allowance(config.target) + 1
+    handshake = 0 if config.target.limits_handshake else handshake_limit(config)
+    return (config.pool_options.connect_timeout or UNLIMITED) + handshake + callback_allowance(config.target) + 1
 
 
 class Connector(pool.Pool):

@@ -34,6 +34,7 @@ class Target:
     values: dict[str, object]  # the same options, in a form in which equal ones are equal
     credentials: Credentials | None
     batch: bool
+    limits_handshake: bool  # our `connect_timeout` does, and PyMongo's `connectTimeoutMS` does not
 
     @property
     def is_srv(self) -> bool:
@@ -64,7 +65,7 @@ def read(
         if option != "connect" and value not in (None, _SAME_AS_NONE.get(option))
     }
     keywords = {option: values.tidy(option, raw[option]) for option in stated}
-    target = Target(address.url, keywords, stated, credentials, batch)
+    target = Target(address.url, keywords, stated, credentials, batch, "connect_timeout" in settings)
     wait = StallTimeout(DEFAULTS.acquire_timeout + callback_allowance(target))
     return target, replace(DEFAULTS, acquire_timeout=wait).updated(merged)
 
