@@ -53,4 +53,4 @@ $(VENV)/has-%: setup.py | $(BIN)/python
 	touch $@
 
 $(VENV)/oldest: | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ pymongo==4.15.0 pymongocrypt==1.16.0
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ pymongo==4.13.0 pymongocrypt==1.16.0

@@ -39,7 +39,7 @@ def our_classes():
 
 def test_the_table_has_every_member_of_an_internal_class_that_the_driver_touches():
     touched = {node.attr for node in NODES if isinstance(node, ast.Attribute) and not node.attr.startswith("__")}
-    ours_too = {"_name", "_pid", "append", "client", "get", "listeners", "pop", "session"}
+    ours_too = {"_client_id", "_name", "_pid", "append", "client", "get", "listeners", "pop", "session"}
     assert touched.intersection(internal_members()) - LISTED - ours_too == set()
 
 

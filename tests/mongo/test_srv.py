@@ -58,12 +58,13 @@ def test_an_unknown_name_is_pymongos_error_and_is_asked_again(records):
 
 def test_a_key_wakes_while_dns_is_down_and_keeps_its_metadata(records, admin, name):
     client = MongoClient(URL, appname=name, max_idle=0.05)
-    client.append_metadata(DriverInfo("library", "1"))
+    if appends := hasattr(MongoClient, "append_metadata"):
+        client.append_metadata(DriverInfo("library", "1"))
     client.admin.command("ping")
     eventually(lambda: server_connections(admin, name) == 0)
     dns.resolver.resolve.zone.clear()
     assert client.admin.command("ping")["ok"]
-    assert client.options.pool_options.metadata["driver"]["name"].endswith("|library")
+    assert client.options.pool_options.metadata["driver"]["name"].endswith("|library") == appends
 
 
 @twins

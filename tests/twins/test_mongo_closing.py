@@ -7,9 +7,11 @@ from pymongo import CursorType, monitoring
 from pymongo.errors import InvalidOperation
 
 from greenpool import MongoClient, get_pool
+from greenpool.drivers.mongo.seam import PoolClosedError
 from tests.mongo.support import PlainClient, server_connections, twins
 from tests.support import RUNTIME, Task, eventually, run_program
 
+CLOSED = (InvalidOperation, PoolClosedError)  # older releases of PyMongo raise the second
 TAILS = {
     "change stream": lambda log, wait: log.watch(max_await_time_ms=wait),
     "aggregation": lambda log, wait: log.aggregate([{"$changeStream": {}}], maxAwaitTimeMS=wait),
@@ -46,14 +48,14 @@ def test_close_stops_a_reader(make, tail, mongo, admin, name, log):
     client = make(mongo.url, appname=name)
     reader = start_following(admin, name, tail(client[name].log, 50))
     client.close()
-    assert isinstance(reader.join().error, InvalidOperation)
+    assert isinstance(reader.join().error, CLOSED)
 
 
 @twins
 def test_close_stops_a_change_stream_that_nobody_has_read_yet(make, mongo, name, log):
     with make(mongo.url) as client:
         stream = client[name].log.watch()
-    with pytest.raises(InvalidOperation):
+    with pytest.raises(CLOSED):
         stream.try_next()
     assert not stream.alive
 

@@ -63,7 +63,7 @@ IN_URL_OR_KEYWORD = [
     {"journal": "true", "fsync": "true"},
     {"readPreferenceTags": "zone:a"},
     {"srvServiceName": "other"},
-    {"srvAllowedHostsSuffix": ".greenpool.test"},
+    *([{"srvAllowedHostsSuffix": ".greenpool.test"}] if "srvallowedhostssuffix" in common.VALIDATORS else []),
     {"srvMaxHosts": "2"},
     # In a URL, it warns of these and ignores them.
     {"maxPoolSize": "many", "wTimeoutMS": "", "retryWrites": "perhaps", "readPreference": "any", "appName": "kept"},

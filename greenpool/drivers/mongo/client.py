@@ -102,8 +102,10 @@ class MongoClient(TailingClient[Document], BatchingClient[Document]):
         if not sys.is_finalizing():
             open_clients.pop(id(self), None)
 
-    def append_metadata(self, driver_info: DriverInfo) -> None:
-        self._driver.config.append_metadata(driver_info)
+    if hasattr(BatchingClient, "append_metadata"):  # libraries look for it, since PyMongo 4.13 has none
+
+        def append_metadata(self, driver_info: DriverInfo) -> None:
+            self._driver.config.append_metadata(driver_info)
 
     def __deepcopy__(self, memo: object = None) -> Self:
         return self

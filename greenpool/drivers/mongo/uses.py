@@ -11,6 +11,7 @@ def _of(owner: str, members: str) -> str:
 
 
 USES = {
+    "bson.codec_options": _of("TypeRegistry", "_TypeRegistry__type_codecs _fallback_encoder"),
     "pymongo._csot": "DEADLINE TIMEOUT remaining()",
     "pymongo.auth_oidc_shared": "HUMAN_CALLBACK_TIMEOUT_SECONDS MACHINE_CALLBACK_TIMEOUT_SECONDS",
     "pymongo.auth_shared": "MongoCredential",

@@ -54,6 +54,6 @@ def _comparable(value: object) -> object:
     if isinstance(value, ServerApi):
         return [value.version, value.strict, value.deprecation_errors]
     if isinstance(value, TypeRegistry):
-        codecs = [[type(codec), vars(codec)] if hasattr(codec, "__dict__") else codec for codec in value.codecs]
-        return [codecs, value.fallback_encoder]
+        codecs, fallback = (vars(value)[name] for name in ("_TypeRegistry__type_codecs", "_fallback_encoder"))
+        return [[[type(codec), vars(codec)] if hasattr(codec, "__dict__") else codec for codec in codecs], fallback]
     return list(value) if isinstance(value, tuple) else value
