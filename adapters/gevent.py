@@ -5,7 +5,7 @@ from functools import partial
 from traceback import walk_stack
 from typing import Any
 
-from gevent import Greenlet, Timeout, get_hub, monkey, queue, spawn_raw, with_timeout
+from gevent import Greenlet, Timeout, get_hub, monkey, queue, reinit, spawn_raw, with_timeout
 from gevent.hub import Waiter
 from greenlet import GreenletExit, greenlet
 from zope.interface import implementer
@@ -75,4 +75,4 @@ class GeventRuntime:
         return not any(each.f_locals.get("timeout") is timeout for each in callers)
 
     def after_fork(self) -> None:
-        self._loop.reinit()
+        reinit()  # the loop, and the thread pool that looks up names

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import weakref
-from types import FrameType
 from typing import Protocol
 
 from greenlet import getcurrent
@@ -18,11 +17,12 @@ from greenpool._runtime.state import GreenletState, OpenScope
 
 class Block(Protocol):
     @property
-    def site(self) -> Site | None: ...
+    def site(self) -> Site | None:
+        """None while the block is being entered or left."""
 
 
-class _Outliving(weakref.ref[Block]):
-    """An open block whose scope or greenlet has ended. Perhaps nobody will ever leave it."""
+class WeakBlock(weakref.ref[Block]):
+    """A block that no plain `with` statement bounds. It may be dropped, and never left."""
 
     __slots__ = ()
 
@@ -33,18 +33,19 @@ class _Outliving(weakref.ref[Block]):
 
 
 def _behind(block: Block) -> Block | None:
-    return block() if isinstance(block, _Outliving) else block
+    return block() if isinstance(block, WeakBlock) else block
 
 
 class Hold(Checkout):
     """The checkout behind `lease()` and `current()`. It ends when the last of its users has."""
 
-    __slots__ = ("blocks", "opener", "scopes")
+    __slots__ = ("blocks", "opener", "scopes", "site")
 
     is_lease = True
     queue: ConnectionQueue
     blocks: list[Block]  # the open ones, outermost first
     scopes: list[OpenScope | None] | None  # those that `current()` has it for, if any; None in it is the greenlet
+    site: Site | None  # of the generator's scope that it was taken in; only `current()` sets it
     opener: int | None  # the id of the block that has begun a transaction; only transactional pools set it
 
     def first_block(self) -> Block | None:
@@ -59,75 +60,72 @@ class Hold(Checkout):
             if _behind(each) is block or each is block:
                 self.blocks.remove(each)
 
-    def keep_for(self, state: GreenletState) -> None:
-        """`current()` returns it, so it must last as long as the caller's scope."""
-        if self.scopes is None:
-            self.scopes = []
-        for scope in reversed(state.scopes):
-            if scope not in self.scopes:
-                self.scopes.append(scope)
-            # A generator's scope may end while its consumer, who is the caller, goes on with the connection.
-            if not sites.can_suspend(scope.site) or sites.depth(scope.site) is not None:
-                break
-        if not self.scopes:
-            self.scopes.append(None)
+    def lose_block(self, block: Block) -> None:
+        """It will never be left properly. Whoever had it may have kept its client, or left work half done."""
+        self.broken = True
+        if len(self.blocks) <= 1:
+            self.queue.release(self, inline=False)
+        self.remove_block(block)
 
     def let_go(self, interrupted: bool, inline: bool) -> None:
         """`current()` has it no more. Blocks that are still open keep the connection."""
         if interrupted and self.scopes:
             self.interrupted = True
-        self.scopes = None
+        self.scopes = self.site = None
         if not self.blocks:
             self.queue.take_back(self, inline)
 
     def scope_ended(self, scope: OpenScope, interrupted: bool, inline: bool) -> None:
-        if scope is self.scope:
-            self._loosen_blocks()
+        if self.blocks and self.owner.greenlet() is getcurrent():
+            self.lose_those_cut_short()
         if self.scopes and self.scopes != [scope]:
             if scope in self.scopes:
-                self.interrupted |= interrupted and scope is self.scope
+                self.interrupted |= interrupted and scope is self.scopes[0]
                 self.scopes.remove(scope)
         else:
             self.let_go(interrupted, inline)
 
     def owner_ended(self, interrupted: bool) -> None:
-        self._loosen_blocks()
+        for block in self.blocks[:]:
+            if not isinstance(block, WeakBlock):
+                self.broken = True
+                self.remove_block(block)
         self.let_go(interrupted, inline=False)
 
-    def _loosen_blocks(self) -> None:
-        """From now on a block keeps the connection until it is left or collected."""
-        can_tell = self.owner.has_ended() or self.owner.greenlet() is getcurrent()
-        for index, block in reversed(list(enumerate(self.blocks))):
-            if isinstance(block, _Outliving):
-                continue
-            site = block.site
-            if can_tell and isinstance(site, FrameType | None) and sites.depth(site) is None:
-                self.broken = True  # a signal handler cut its end short
-                self.remove_block(block)
-            else:
-                outliving = _Outliving(block, self._lose_block)
-                if self.blocks[index : index + 1] == [block]:  # another thread may have left it meanwhile
-                    self.blocks[index] = outliving
-
-    def _lose_block(self, block: _Outliving) -> None:
-        if block in self.blocks:
-            self.broken = True  # whoever dropped the block may have kept its client
-            self.remove_block(block)
-            if not (self.blocks or self.scopes):
-                self.queue.release(self, inline=False)
+    def lose_those_cut_short(self) -> None:
+        for block in self.blocks[:]:
+            if sites.is_cut_short(block.site):
+                self.lose_block(block)
 
 
-def find_hold(state: GreenletState, queue: ConnectionQueue) -> Hold | None:
-    """That of the innermost block which the caller runs inside, or else the one that `current()` has."""
-    found, nearest = None, math.inf
+def find_hold(state: GreenletState, queue: ConnectionQueue, stop_at_intrusion: bool = False) -> Hold | None:
+    """That of the innermost block which the caller runs inside, or else the one that `current()` has.
+
+    `stop_at_intrusion` keeps a signal handler or finalizer from finding those of the code that it has cut into.
+    """
+    found, within = None, sites.intrusion_depth() if stop_at_intrusion else math.inf
     for hold in [*state.checkouts]:
         if type(hold) is Hold and hold.queue is queue and hold.slot is not None:
-            if hold.blocks:
-                # The outermost block is in charge of the connection, so it is the one that must be running.
-                for block in hold.blocks[:1]:
-                    depth = sites.depth(block.site)
-                    if depth is not None and depth <= nearest:
-                        found, nearest = hold, depth
-            elif hold.scopes and nearest == math.inf:
-                found = hold
+            depth: float | None = None
+            # The outermost block is in charge of the connection, so it is the one that must be running.
+            for block in hold.blocks[:1]:
+                if (depth := sites.depth(block.site)) is None:
+                    hold.lose_those_cut_short()
+            if hold.scopes and not hold.blocks and not hold.broken:
+                depth = math.inf if hold.site is None else sites.depth(hold.site)
+            if depth is not None and depth <= within:
+                found, within = hold, depth
     return found
+
+
+def running_scopes(state: GreenletState) -> list[OpenScope | None]:
+    """Those that a connection which `current()` returns now must outlast. None stands for the greenlet."""
+    running: list[OpenScope | None] = []
+    for scope in reversed(state.scopes):
+        if not sites.can_suspend(scope.site):
+            running = running or [scope]
+        elif sites.depth(scope.site) is not None:
+            # A generator that is resumed inside a later scope goes on after that has ended.
+            return [scope, *running]
+    # A pytest fixture's scope is suspended while the test runs.
+    return running or [next((scope for scope in reversed(state.scopes) if scope.covers_greenlet), None)]

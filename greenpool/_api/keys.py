@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import enum
 import hashlib
@@ -30,6 +29,7 @@ _SALT = os.urandom(32)
 
 SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 _BY_REPR = (str, int, float, bytes, enum.Enum, PurePath, Decimal, UUID, datetime, date, time, timedelta)
+_CHANGED = object()
 _BARE_SUFFIX = re.compile(r"[A-Za-z_][\w.\-]*", re.ASCII)
 
 
@@ -41,6 +41,13 @@ class Token:
     def __init__(self, value: object) -> None:
         self.value = value
         self.number = next(self._numbers)
+        self.attributes: object = None  # of an object that can change, as they were
+
+    def stands_for(self, value: object) -> bool:
+        """Once its object has changed, its pools may have connections of either state, and match nothing."""
+        if type(self.value) is type(value) and self.attributes != getattr(self.value, "__dict__", None):
+            self.attributes = _CHANGED
+        return type(self.value) is type(value) and self.attributes is not _CHANGED and self.value == value
 
 
 class Tokens:
@@ -60,8 +67,8 @@ class Tokens:
                 place = id(value) if isinstance(value, self.by_identity) else (type(value), value)
                 token = self._hashable.setdefault(place, new)
             except TypeError:
-                alike = (each for each in self._unhashable if type(each.value) is type(value))
-                token = next((each for each in alike if each.value == value), new)
+                new.attributes = snapshot(getattr(value, "__dict__", None))
+                token = next((each for each in self._unhashable if each.stands_for(value)), new)
                 self._unhashable.add(token)
         return token, token is not new
 
@@ -120,39 +127,20 @@ class Fingerprint:
         return token
 
 
-def snapshot(value: T, copies: dict[int, object] | None = None) -> T:
-    """A copy of all in `value` that counts by its contents, so that what a key was made from cannot change under it."""
-    copies = {} if copies is None else copies
-    if id(value) in copies:
-        return cast(T, copies[id(value)])
-    copies[id(value)] = copied = value
-    copies[id(copies), len(copies)] = value  # type: ignore[index]  # so that its id is not used again
-    parts = _parts(value)
-    if parts is not None:
-        for part in parts:
-            snapshot(part, copies)
-        # Such a class can fail to copy or to compare in any way, and then only the original will do.
-        with contextlib.suppress(Exception):
-            if isinstance(value, types.MappingProxyType):
-                made: object = types.MappingProxyType(snapshot(dict(value), copies))
-            else:
-                made = copy.deepcopy(value, {id(part): copies[id(part)] for part in parts})
-            if made == value:
-                copies[id(value)] = copied = made
-    return copied
-
-
-def _parts(value: object) -> list[object] | None:
-    """What it holds, or None if it cannot change or counts by identity."""
+def snapshot(value: T) -> T:
+    """A copy of the containers in `value`, so that what a key was made from cannot change under it."""
+    if isinstance(value, types.MappingProxyType):
+        return cast(T, types.MappingProxyType(snapshot(dict(value))))
     if isinstance(value, Mapping):
-        return [*value, *value.values()]
-    if isinstance(value, list | tuple | set):
-        return list(value)
+        parts = [*value, *value.values()]
+    elif isinstance(value, list | tuple | set):
+        parts = list(value)
+    else:
+        return value
     try:
-        hash(value)
-    except TypeError:
-        return list(getattr(value, "__dict__", {}).values())
-    return None
+        return copy.deepcopy(value, {id(part): snapshot(part) for part in parts})
+    except (TypeError, copy.Error):
+        return value  # it holds something that cannot be copied, such as a lock
 
 
 class Suffix:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Generic, TypeVar
 
 from greenlet import getcurrent
 
 from greenpool._core.local import PoolCore
-from greenpool._core.queue import Asleep, ConnectionQueue
+from greenpool._core.queue import ConnectionQueue
 from greenpool._core.slots import Checkout
 from greenpool._runtime.forks import UNFORKED, check_fork
 from greenpool._runtime.native import LOCK
@@ -31,7 +32,13 @@ class _Lent(Checkout):
     def owner_ended(self, interrupted: bool) -> None:
         on_abandon, self.on_abandon = self.on_abandon, None
         if on_abandon is not None:
-            self.queue.hub.or_current().spawn(on_abandon)
+            self.queue.hub.or_current().spawn(partial(self._adopt, on_abandon))
+
+    def _adopt(self, on_abandon: Callable[[], object]) -> None:
+        """In a worker, which takes it over so that throws into the clean-up are counted too."""
+        self.interrupted = self.queue.was_interrupted(self)
+        self.queue.transfer(self, current_state())
+        on_abandon()
 
     def lose_loan(self, _: object) -> None:
         self.interrupted, self.on_abandon, self.loan = True, None, None
@@ -51,26 +58,21 @@ class Loan(Generic[T_co]):
         state: GreenletState = getattr(getcurrent(), "_greenpool_state", None) or current_state()
         if on_abandon is not None and state.scope is None:
             state.watch_end()
-        local = core.by_hub.get(state.hub)
         self._lent = lent = _Lent()
         lent.on_abandon = None
-        while True:
-            try:
-                self.client = (local or core.local(state)).queue.acquire(lent, state, timeout)
-                lent.loan, lent.on_abandon = weakref.ref(self, lent.lose_loan), on_abandon
-            except Asleep:
-                local = None
-            except BaseException:
-                if hasattr(lent, "since"):  # a signal handler may have raised with the connection in hand
-                    lent.queue.release(lent, inline=False)
-                raise
-            else:
-                return
+        try:
+            self.client = core.acquire(lent, state, timeout)
+            lent.loan, lent.on_abandon = weakref.ref(self, lent.lose_loan), on_abandon
+        except BaseException:
+            if hasattr(lent, "since"):  # a signal handler may have raised with the connection in hand
+                lent.queue.release(lent, inline=False)
+            raise
 
     @property
     def interrupted(self) -> bool:
-        """Whether a timeout or kill has hit the greenlet that took it, so that a reply may be unread."""
-        return self._lent.queue.was_interrupted(self._lent)
+        """Whether a timeout or kill may have left a reply unread. In another greenlet than its own, it may."""
+        lent = self._lent
+        return lent.queue.was_interrupted(lent) or lent.queue.has_moved(lent)
 
     @property
     def is_held(self) -> bool:
@@ -80,7 +82,9 @@ class Loan(Generic[T_co]):
 
     def vouch(self) -> None:
         """Say that no reply is unread, whatever has hit the greenlet, so that `release()` keeps the connection."""
-        self._lent.queue.vouch_for(self._lent)
+        lent = self._lent
+        lent.queue.transfer(lent, current_state())
+        lent.queue.vouch_for(lent)
 
     def release(self, broken: bool = False, stale: bool = False) -> None:
         """Give it back, from any greenlet or thread. Harmless a second time.
@@ -94,6 +98,8 @@ class Loan(Generic[T_co]):
             with LOCK:
                 if lent.slot is not None:
                     lent.queue.expire(lent.slot)
+        if lent.queue.has_moved(lent):
+            lent.interrupted = True
         lent.on_abandon = None
         lent.queue.release(lent)
         lent.loan = None

@@ -63,7 +63,7 @@ class Pool(Generic[T]):
     def lease(self, timeout: Seconds | None = None) -> Lease[T]:
         """A client for a `with` block, shared only with blocks inside it. `timeout` replaces `acquire_timeout`."""
         lease = self._lease_class()
-        lease.core, lease.hold = self._core, None
+        lease.pool, lease.core, lease.hold = self, self._core, None
         lease.timeout = None if timeout is None else seconds("timeout", timeout)
         return lease
 

@@ -6,12 +6,12 @@ import functools
 import inspect
 from collections.abc import Callable, Generator
 from sys import _getframe
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Any, TypeVar, cast, overload
 
 from greenpool._runtime import sites
 from greenpool._runtime.hub import current_hub
-from greenpool._runtime.state import GreenletState, OpenScope, current_state
+from greenpool._runtime.state import OpenScope, current_state
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -21,11 +21,13 @@ class ScopeHandle(OpenScope):
 
     __slots__ = ("_state",)
 
-    def __init__(self, site: sites.Site | None = None) -> None:
-        self.site = site
-        self._state: GreenletState = current_state()
-        self._state.scopes.append(self)
-        self._state.scope = self
+    def __init__(self, site: sites.Site | None = None, covers_greenlet: bool = True) -> None:
+        self.site, self.covers_greenlet = site, covers_greenlet
+        state = self._state = current_state()
+        if state.scopes:
+            self._close_those_cut_short(state.scopes[-1:], inline=True)
+        state.scopes.append(self)
+        state.scope = self
 
     def release(self, failed: bool = False) -> None:
         """End the leases taken so far, and stay open. `failed` says that an exception may have left a reply unread."""
@@ -54,9 +56,8 @@ class ScopeHandle(OpenScope):
             state.release_scope(self, failed, inline)
 
     def _close_those_cut_short(self, inner: list[OpenScope], inline: bool) -> None:
-        """A plain `with` statement that is no longer running lost its end to a signal handler."""
         for scope in inner if self._state is current_state() else ():
-            if isinstance(scope.site, FrameType) and sites.depth(scope.site) is None:
+            if sites.is_cut_short(scope.site):
                 cast(ScopeHandle, scope).close(True, inline=inline)
 
 
@@ -64,11 +65,12 @@ class Scope:
     """A context manager and a decorator. Make one with `scope()`."""
 
     _handle: ScopeHandle | None = None
+    _covers_greenlet = True
 
     def __enter__(self) -> None:
         if self._handle is not None:
             raise RuntimeError("this scope is already open; call greenpool.scope() for each block")
-        self._handle = ScopeHandle(sites.locate(_getframe(1)))
+        self._handle = ScopeHandle(sites.locate(_getframe(1)), self._covers_greenlet)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
@@ -90,10 +92,16 @@ class Scope:
                 return function(*args, **kwargs)
 
         def generate(*args: object, **kwargs: object) -> Generator[object, object, object]:
-            with Scope():
+            with _GeneratorsScope():
                 return (yield from function(*args, **kwargs))
 
         return cast(F, functools.wraps(function)(generate if inspect.isgeneratorfunction(function) else call))
+
+
+class _GeneratorsScope(Scope):
+    """That of a decorated generator, whose consumer has no part in it."""
+
+    _covers_greenlet = False
 
 
 @overload

@@ -5,13 +5,11 @@ from __future__ import annotations
 import dataclasses
 import weakref
 from collections.abc import Callable
-from sys import _getframe
-from types import FrameType
 from typing import Any, NoReturn, TypeVar, cast
 
 from greenlet import getcurrent
 
-from greenpool._api.holds import find_hold
+from greenpool._api.holds import Hold, find_hold
 from greenpool._api.lease import Lease, current
 from greenpool._api.pool import Pool
 from greenpool._api.registry import registry
@@ -207,14 +205,12 @@ class SharedCore(PoolCore):
 
 
 class SharedLease(Lease[T]):
-    __slots__ = ("pool",)
+    __slots__ = ()
 
+    has_steps = True
     pool: SharedPool[T]
 
-    def __enter__(self, caller: FrameType | None = None) -> T:
-        if self.timeout is None:
-            self.timeout = self.pool.driver.time_left()
-        super().__enter__(caller or _getframe(1))
+    def begin(self, hold: Hold, client: object) -> T:
         return self.pool.client
 
 
@@ -269,9 +265,7 @@ class SharedPool(Pool[T]):
                 local = self.local()
 
     def lease(self, timeout: Seconds | None = None) -> Lease[T]:
-        lease = cast(SharedLease[T], super().lease(timeout))
-        lease.pool = self
-        return lease
+        return super().lease(self.driver.time_left() if timeout is None else timeout)
 
     def current(self) -> T:
         current(self._core, self._lease_class, self.driver.time_left())

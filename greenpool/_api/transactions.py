@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from sys import _getframe
-from types import FrameType, TracebackType
 from typing import TypeVar, cast
 
 from greenpool._api.factories import TransactionalHooks
 from greenpool._api.holds import Hold
-from greenpool._api.lease import Lease, has_moved
+from greenpool._api.lease import Lease
 from greenpool._runtime.forks import check_fork
-from greenpool._runtime.sites import Indirect
 from greenpool.errors import PoolError
 from greenpool.interfaces import ITransactional
 
@@ -22,18 +19,13 @@ class TransactionLease(Lease[T_co]):
 
     __slots__ = ()
 
-    def __enter__(self, caller: FrameType | None = None) -> T_co:
-        client = Lease.__enter__(self, caller or _getframe(1))
-        hold = self.hold
-        assert hold is not None
+    has_steps = True
+
+    def begin(self, hold: Hold, client: object) -> object:
         if len(hold.blocks) == 1:
-            try:
-                hold.opener = None
-                # What was thrown at an earlier holder of the connection is not this one's concern.
-                self._begin(hold, client, hold.scopes is not None and hold.queue.was_interrupted(hold))
-            except BaseException:
-                self._leave(hold)
-                raise
+            hold.opener = None
+            # What was thrown at an earlier holder of the connection is not this one's concern.
+            self._begin(hold, client, hold.scopes is not None and hold.queue.was_interrupted(hold))
         return client
 
     @staticmethod
@@ -44,36 +36,26 @@ class TransactionLease(Lease[T_co]):
         _discard(hold)
         return False
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        hold = self.hold
-        assert hold is not None
-        try:
-            check_fork()
-            if type(self.site) is Indirect and kind is not GeneratorExit and has_moved(hold):
-                hold.interrupted = True
-            if kind is GeneratorExit:
-                self._abandon(hold)
-            elif hold.slot is None or hold.broken:
-                if error is None:
-                    raise _lost_error(hold)
-            elif hold.opener != id(self) and not self._inherit(hold, hold.slot.client):
-                _note(hold, error)
-            elif error is None:
-                _commit(hold)
-            else:
-                _roll_back(hold, error)
-        finally:
-            self._leave(hold, inline=kind is not GeneratorExit)
+    def end(self, hold: Hold, kind: type[BaseException] | None, error: BaseException | None) -> None:
+        check_fork()
+        if kind is GeneratorExit:
+            # Perhaps the collector is closing its generator, and that must do no I/O. The reset rolls back.
+            if len(hold.blocks) == 1 and not hold.scopes:
+                hold.opener, hold.interrupted = None, True
+        elif hold.slot is None or hold.broken:
+            if error is None:
+                raise _lost_error(hold)
+        elif hold.opener != id(self) and not self._inherit(hold, hold.slot.client):
+            _note(hold, error)
+        elif error is None:
+            _commit(hold)
+        else:
+            _roll_back(hold, error)
+        self.drop_transaction(hold)
 
-    def _leave(self, hold: Hold, inline: bool = True) -> None:
-        if hold.opener == id(self):  # this block was cut short, or the connection is gone
+    def drop_transaction(self, hold: Hold) -> None:
+        if getattr(hold, "opener", None) == id(self):
             hold.opener, hold.broken = None, True
-        self.site = None
-        hold.remove_block(self)
-        if hold.broken or not (hold.blocks or hold.scopes):
-            hold.queue.release(hold, inline)
 
     def _begin(self, hold: Hold, client: object, interrupted: bool) -> bool:
         """Put this block in charge of the transaction, unless the holder's own is."""
@@ -89,11 +71,6 @@ class TransactionLease(Lease[T_co]):
     def _inherit(self, hold: Hold, client: object) -> bool:
         """A generator's block may outlive the one that it began in, and then ends what it has done since."""
         return hold.opener is None and hold.first_block() is self and self._begin(hold, client, False)
-
-    def _abandon(self, hold: Hold) -> None:
-        """Its generator is being closed, perhaps by the collector, which must do no I/O."""
-        if len(hold.blocks) == 1 and not hold.scopes:
-            hold.opener, hold.interrupted = None, True  # the reset rolls back
 
 
 def _driver(hold: Hold) -> ITransactional:
@@ -115,7 +92,7 @@ def _lost_error(hold: Hold) -> Exception:
     if hold.queue.closed:
         return hold.queue.closed_error()
     return PoolError(
-        f"{hold.queue.name}: nothing was committed, because the block that this one began in was rolled back"
+        f"{hold.queue.name}: nothing was committed, because a block that shared its transaction was rolled back"
     )
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from greenpool._core.awake import AwakeKeys
 from greenpool._core.events import Listeners
 from greenpool._core.limit import GlobalLimit
 from greenpool._core.moves import QueueMoves
-from greenpool._core.queue import ConnectionQueue
-from greenpool._core.slots import ConnectionHooks, Counters
+from greenpool._core.queue import Asleep, ConnectionQueue
+from greenpool._core.slots import Checkout, ConnectionHooks, Counters
 from greenpool._core.upkeep import Upkeep
 from greenpool._runtime.forks import check_fork
 from greenpool._runtime.hub import HubContext
@@ -73,6 +74,15 @@ class PoolCore:
                     for queue in local.queues:
                         queue.supply(monotonic())
             return local
+
+    def acquire(self, checkout: Checkout, state: GreenletState, timeout: float | None) -> Any:
+        """A connection or permit for a lease, even if the key is put to sleep after it was looked up."""
+        local = self.by_hub.get(state.hub)
+        while True:
+            try:
+                return (local or self.local(state)).queue.acquire(checkout, state, timeout)
+            except Asleep:
+                local = None
 
     def make_local(self, hub: HubContext) -> LocalPool:
         hub.trace()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from greenlet import gettrace
+from greenlet import getcurrent, gettrace
 
 from greenpool._core import diagnosis
 from greenpool._core.moves import QueueMoves
@@ -174,6 +174,10 @@ class ConnectionQueue(QueueMoves):
         if gettrace() is not hub.tracer:
             hub.check_tracer()
         return checkout.interrupted or checkout.throws != checkout.owner.throws or checkout.since <= hub.untraced_at
+
+    def has_moved(self, checkout: Checkout) -> bool:
+        """Whether the caller has it from another greenlet. What was thrown into the caller went uncounted."""
+        return self.hub.thread is not None and checkout.owner.greenlet() is not getcurrent()
 
     def vouch_for(self, checkout: Checkout) -> None:
         """Its driver has proved that no reply is unread."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 import weakref
 from collections.abc import Callable
 from traceback import walk_tb
@@ -12,15 +11,16 @@ from greenlet import getcurrent, greenlet
 
 from greenpool._runtime.hub import HubContext, current_hub
 from greenpool._runtime.native import thread_id
-from greenpool._runtime.sites import Site
+from greenpool._runtime.sites import Site, signal_handlers
 
 
 class OpenScope:
     """A unit of work in one greenlet."""
 
-    __slots__ = ("site",)
+    __slots__ = ("covers_greenlet", "site")
 
     site: Site | None  # None if no `with` statement bounds it
+    covers_greenlet: bool  # while it is suspended, if no other scope is running
 
 
 class Held(Protocol):
@@ -70,7 +70,7 @@ class GreenletState:
 
     def was_interrupted_by(self, error: Exception, earlier_throws: int) -> bool:
         """Whether `error` was thrown in or came from a signal handler, and so is no failure of the code it left."""
-        handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+        handlers = signal_handlers()
         frames = walk_tb(error.__traceback__)
         return self.throws != earlier_throws or any(frame.f_code in handlers for frame, _ in frames)
 

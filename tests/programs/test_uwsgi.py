@@ -1,30 +1,21 @@
 """uWSGI forks its workers without running Python's fork hooks."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from tests.programs.support import fetch_json
 from tools.postgres import Postgres
 from tools.servers import Redis
-from tools.workers import Program
+from tools.workers import Uwsgi
 
+FORKING = ("--master", "--processes", "4", "--enable-threads", "--module", "tests.programs.apps.tokens:app")
 MODES = {
     "processes": [],
     "threads": ["--threads", "4"],
     "gevent": ["--gevent", "20", "--gevent-early-monkey-patch"],
     "gevent, patched after the fork": ["--gevent", "20", "--gevent-monkey-patch"],
 }
-
-
-class Uwsgi(Program):
-    def command(self):
-        return [
-            *(str(Path(sys.executable).with_name("uwsgi")), "--http-socket", self.address, "--virtualenv", sys.prefix),
-            *("--master", "--processes", "4", "--enable-threads", "--need-app", "--disable-logging"),
-        ]
 
 
 @pytest.fixture(scope="module")
@@ -37,9 +28,7 @@ def urls(mongo):
     ("contender", "mode"), [("plain", "processes"), ("plain", "gevent"), *(("greenpool", mode) for mode in MODES)]
 )
 def test_each_request_gets_its_own_reply(urls, contender, mode):
-    with Uwsgi(
-        "--module", "tests.programs.apps.tokens:app", *MODES[mode], env=urls | {"CONTENDER": contender}
-    ) as server:
+    with Uwsgi(*FORKING, *MODES[mode], env=urls | {"CONTENDER": contender}) as server:
         workers = set()
         for _ in range(10):
             with ThreadPoolExecutor(16) as callers:

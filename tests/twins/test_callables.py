@@ -159,19 +159,13 @@ def test_a_later_tracer_that_does_not_chain_crosses_no_reply(redis_server, redis
 class Config:
     db: str
 
-    def __getitem__(self, name):
-        return getattr(self, name)
-
-    def __setitem__(self, name, value):
-        setattr(self, name, value)
-
 
 def read_database(config):
     return types.SimpleNamespace(db=config["inner"][0]["db"], kind=type(config["inner"][0]))
 
 
 Pair = collections.namedtuple("Pair", "first second")
-CONTAINERS = [collections.UserDict, collections.OrderedDict, lambda db: collections.ChainMap({}, {"db": db}), Config]
+CONTAINERS = [collections.UserDict, collections.OrderedDict, lambda db: collections.ChainMap({}, {"db": db})]
 
 
 @pytest.mark.parametrize("make", CONTAINERS)
@@ -184,6 +178,14 @@ def test_changing_an_argument_later_changes_no_pool(make, outer):
     second = get_pool(read_database, config=outer(inner=Pair(mine, None)))
     assert get_pool(read_database, config={"inner": Pair(make(db="a"), None)}) is first
     assert (lease_once(first), lease_once(second).db) == (bare, "b")
+
+
+def test_an_object_that_changes_is_passed_as_it_is_and_gets_another_pool():
+    mine = Config("a")
+    first = get_pool(dict, config=mine)
+    assert get_pool(dict, config=Config("a")) is first and lease_once(first)["config"] is mine
+    mine.db = "b"
+    assert len({first, get_pool(dict, config=mine), get_pool(dict, config=Config("a"))}) == 3
 
 
 def test_an_object_inside_an_argument_is_passed_as_it_is():
