@@ -22,7 +22,7 @@ setup(
         "postgresql": ["psycopg>=3.2.4,<4"],
         "prometheus": ["prometheus-client>=0.20"],
         "redis": ["redis>=5.2,<9"],
-        "sqlalchemy": ["sqlalchemy>=2.0"],
+        "sqlalchemy": ["sqlalchemy>=2.0,<2.2"],
         "demo": ["py-rattler"],
         "test": [
             "build",

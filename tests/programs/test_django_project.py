@@ -8,9 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.programs.support import fetch_json
-from tests.programs.test_uwsgi import Uwsgi
 from tests.support import ROOT, run_program
-from tools.workers import CeleryWorker
+from tools.workers import CeleryWorker, Uwsgi
 
 PROJECT = "tests.programs.apps.library"
 
@@ -66,7 +65,8 @@ def test_a_connection_comes_back_at_the_end_of_each_task(project, broker, pool, 
 
 @pytest.mark.parametrize("mode", [[], ["--gevent", "20", "--gevent-early-monkey-patch"]], ids=["processes", "gevent"])
 def test_under_uwsgi_each_request_gets_its_own_reply(project, mode):
-    with Uwsgi("--module", f"{PROJECT}.site:application", *mode, env=project) as server:
+    forking = ("--master", "--processes", "4", "--enable-threads")
+    with Uwsgi(*forking, "--module", f"{PROJECT}.site:application", *mode, env=project) as server:
         workers = set()
         while len(workers) < 2:
             with ThreadPoolExecutor(16) as callers:
