@@ -261,7 +261,7 @@ def test_a_command_that_retries_after_its_pool_has_closed_opens_no_socket(connec
             pool.close(timeout=0)
             return 0
 
-    pool = connect(retry=Retry(AfterTheClose(), 3))
+    pool = connect(**RETRYING | {"retry": Retry(AfterTheClose(), 3)})
     task = Task(pool.client.blpop, name, 0)
     until_blocked(on_server, 1)
     redis_admin.client_kill_filter(_id=on_server()[0]["id"])

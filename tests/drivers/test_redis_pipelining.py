@@ -140,7 +140,8 @@ def test_the_pools_error_reaches_each_caller_once(redis_server):
 
 @pytest.mark.parametrize("retries", [0, 1])
 def test_a_dropped_connection_is_retried_by_each_callers_own_rule(redis_server, redis_admin, writes, name, retries):
-    client = Redis.from_url(redis_server.url, client_name=name, retry=Retry(NoBackoff(), retries))
+    rule = {"retry": Retry(NoBackoff(), retries), "retry_on_error": [redis.ConnectionError]}
+    client = Redis.from_url(redis_server.url, client_name=name, **rule)
     with paused(redis_admin):
         callers = [Task(outcome_of, client.incr, name) for _ in range(8)]
         eventually(

@@ -4,11 +4,13 @@ import random
 
 import pytest
 import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
 
 import greenpool
 from greenpool.testing import Relay
 from tests.support import Interruption, Task, green, pause, run_all, until_stats
-from tests.twins.redis_support import MAKERS, outcome_of, twins
+from tests.twins.redis_support import MAKERS, ScriptedServer, outcome_of, twins
 from tools.servers import HOST
 
 VALUES = ("text", "é\r\n$3", b"\xff\xfe", "", 7, 2.5, bytearray(b"array"), "large" * 10_000, None, True)
@@ -116,3 +118,20 @@ def test_kills_and_dropped_connections_cross_no_reply_and_repeat_no_command(redi
     ran = redis_admin.lrange(name, 0, -1)
     assert len(ran) == len(set(ran)) and answered <= set(ran) <= tried
     assert answered and killed
+
+
+def test_a_command_is_retried_exactly_as_often_as_on_redis_py():
+    def scenario(from_url):
+        heard = []
+
+        def loading(words):
+            if words[0] == "GET":
+                heard.append(words[1])
+                return b"-LOADING not yet\r\n"
+
+        with ScriptedServer(HOST, loading) as server:
+            client = from_url(f"redis://{HOST}:{server.address[1]}", retry=Retry(NoBackoff(), 2))
+            errors = run_all(6, lambda number: outcome_of(client.get, number)[0])
+        return errors, sorted(heard)
+
+    assert twins(scenario)[0] == [redis.BusyLoadingError] * 6

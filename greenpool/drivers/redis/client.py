@@ -123,7 +123,8 @@ class ConnectionPool(LendingPool):
 
 
 # An override of `get_connection` or `parse_response` is called, and given all that a connection has.
-_OUR_POOLS = (ConnectionPool, LendingPool)
+# redis-py 5 has a rule of its own for what is retried, so there every command takes its way.
+_OUR_POOLS = (ConnectionPool, LendingPool) if redis.VERSION >= (6,) else ()
 _parse_response = redis.Redis.parse_response
 
 

@@ -14,8 +14,8 @@ from greenpool.drivers.redis.pipelining import pack_all
 
 # Commands that a client with options of its own can carry over to its later connections.
 _AS_OPTIONS = {"SELECT": "db", "CLIENT SETNAME": "client_name"}
-# What redis-py reads for its log, and needs no open connection for.
-_DESCRIPTIVE = ("encoder", "extract_connection_details", "path", "protocol")
+# What redis-py reads for its log and its retries, and needs no open connection for.
+_DESCRIPTIVE = ("encoder", "extract_connection_details", "path", "protocol", "retry_on_error")
 
 
 class Changeable(Protocol):
