@@ -1,6 +1,7 @@
 """Primitives that no monkey-patching reaches, whether it came before or after this import."""
 
 import importlib.util
+import sys
 from collections.abc import Callable
 from threading import RLock
 from types import ModuleType
@@ -27,8 +28,21 @@ class _Lock:
     """The lock's methods, bound once: `with` would bind them each time, which adds half to its cost."""
 
     __slots__ = ()
-    __enter__, __exit__ = _lock.acquire, _lock.__exit__
-    acquire, release = _lock.acquire, _lock.release
+    acquire, release, __exit__ = _lock.acquire, _lock.release, _lock.__exit__
+
+    if sys.version_info < (3, 14):
+        __enter__ = _lock.acquire
+    else:
+
+        def __enter__(self) -> None:
+            """Python 3.14 runs signal handlers after a built-in `__enter__`, before `with` has taken charge."""
+            held = _lock._recursion_count()
+            try:
+                _lock.acquire()
+            except BaseException:
+                if _lock._recursion_count() > held:
+                    _lock.release()
+                raise
 
 
 # Guards all accounting in the process, so that the cap can move a place from any pool to any other.
