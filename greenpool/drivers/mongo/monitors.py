@@ -106,8 +106,8 @@ def adapt(hub: HubContext, owner: object) -> None:
     """Fit the periodic work of a topology or a monitor, and of the monitors that it holds, to the hub."""
     for part in list(vars(owner).values()):
         if type(part) is PeriodicExecutor:
-            if hub.thread is not None and isinstance(owner, MonitorBase):
-                # PyMongo joins each monitor at exit, which stalls or raises if its hub is another thread's.
+            if patching.has_green_threads() and isinstance(owner, MonitorBase):
+                # PyMongo joins each monitor at exit, which stalls or raises for a greenlet of another thread.
                 vars(part)["join"] = lambda timeout=None: None
             if _can_be_joined(hub):
                 part._target = partial(_work_and_rest, part._target, weakref.proxy(part))

@@ -114,13 +114,12 @@ class ServerPool(Connector):
         self.server.pools[self] = None
 
     @property
-    def state(self) -> object:
-        if self.server.is_ready:
-            return seam.PoolState.READY
-        return seam.PoolState.CLOSED if self.server.closed else seam.PoolState.PAUSED
+    def state(self) -> int:
+        otherwise = seam.PoolState.CLOSED if self.server.closed else seam.PoolState.PAUSED
+        return int(seam.PoolState.READY if self.server.is_ready else otherwise)
 
     @state.setter
-    def state(self, _: object) -> None:
+    def state(self, _: int) -> None:
         """PyMongo's constructor sets it, but it follows the server."""
 
     @property
@@ -174,8 +173,6 @@ class ServerPool(Connector):
         return self.queue.closed_error()
 
     def _is_stale(self, connection: Connection) -> bool:
-        if connection.service_id is None:  # twice in each operation, so without PyMongo's two calls
-            return connection.generation != self.gen._generation
         return bool(self.gen.stale(connection.generation, connection.service_id))
 
     # Connecting, in a worker.
@@ -230,7 +227,9 @@ class ServerPool(Connector):
                 local.closing and bool(session and session.in_transaction),
             )
             connection = checkout.client
-            if not connection.closed and not self._is_stale(connection):
+            # The usual answer, without the three calls of `_is_stale`.
+            is_current = connection.service_id is None and connection.generation == self.gen._generation
+            if not connection.closed and (is_current or not self._is_stale(connection)):
                 return checkout
             try:
                 _close(connection, Reason.STALE)
@@ -300,6 +299,10 @@ class Checkout:
     ) -> None:
         pool, checkout, handler = self._pool, self._checkout, self._handler
         connection = checkout.client
+        if error is None and not (self._observed or connection.pinned_txn or connection.pinned_cursor):
+            connection.active = False
+            checkout.finish(connection.closed)  # if it has gone stale, `cleared` has seen to that
+            return
         try:
             if error is not None and handler is not None:
                 if not isinstance(error, PyMongoError | BSONError):
