@@ -23,6 +23,8 @@ from pymongo.typings import _Address
 from greenpool.drivers.mongo.direct.exchange import Exchange, Facts, Query, Route
 from greenpool.drivers.mongo.errors import MongoPoolClosed
 from greenpool.drivers.mongo.seam import Client
+from greenpool.drivers.mongo.server_pool import Checkout
+from greenpool.drivers.mongo.view import TopologyView
 from greenpool.runtime import INHERITED, process_id
 
 ORDINARY = object()
@@ -69,7 +71,7 @@ class Attempt(Exchange):
         self.client, self.session, self.is_timed, self.pid = client, session, bool(timeout), process_id()
         try:
             try:
-                topology = self.topology = client._get_topology()
+                topology: TopologyView = client._get_topology()  # type: ignore[assignment]
                 if (facts := topology.__dict__.get("_direct")) is None:
                     facts = vars(topology)["_direct"] = Facts(client, topology)  # now that any TXT record is read
                 if not facts.is_covered:
@@ -80,16 +82,16 @@ class Attempt(Exchange):
                 route = facts.route
                 if (
                     route is None
-                    or route.description is not topology._description
+                    or route.description is not facts.shared.snapshot[0]
                     or (preference is not None and type(preference) is not Primary)
                     or (address is not None and address != route.pool.address)
                 ):
-                    route = self._find_route(name, preference, address)
+                    route = self._find_route(topology, name, preference, address)
                 elif timeout:
                     _csot.RTT.set(route.server.description.min_round_trip_time)
                 self.server, pool = route.server, route.pool
                 self.pool_generation = pool.gen._generation
-                with pool.checkout(self) as connection:  # type: ignore[arg-type]
+                with Checkout(pool, self) as connection:
                     self.__dict__, self.awaits_reply = connection.__dict__, False
                     try:
                         if preference is None:
@@ -113,8 +115,9 @@ class Attempt(Exchange):
             if session is None and self.server_session is not None:
                 self.facts.sessions.return_server_session(self.server_session)
 
-    def _find_route(self, name: str, preference: _ServerMode | None, address: _Address | None) -> Route:
-        topology = self.topology
+    def _find_route(
+        self, topology: TopologyView, name: str, preference: _ServerMode | None, address: _Address | None
+    ) -> Route:
         before = topology._description
         selector = any_server_selector if address else preference or writable_server_selector
         server = topology.select_server(selector, name, None, address)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import bson
 from bson.codec_options import DEFAULT_CODEC_OPTIONS, CodecOptions
@@ -21,18 +21,19 @@ from pymongo.message import (
 )
 from pymongo.pool_options import PoolOptions
 from pymongo.read_concern import ReadConcern
-from pymongo.read_preferences import ReadPreference, _ServerMode
+from pymongo.read_preferences import Primary, ReadPreference, _ServerMode
 from pymongo.server_selectors import any_server_selector
 from pymongo.synchronous.client_session import ClientSession
 from pymongo.synchronous.command_runner import _run_command
 from pymongo.synchronous.server import Server
-from pymongo.synchronous.topology import Topology
 from pymongo.topology_description import TOPOLOGY_TYPE, TopologyDescription
 from pymongo.write_concern import WriteConcern
 
 from greenpool.drivers.mongo.connection import Connection
 from greenpool.drivers.mongo.direct.wire import Wire
 from greenpool.drivers.mongo.seam import Client
+from greenpool.drivers.mongo.server_pool import ServerPool
+from greenpool.drivers.mongo.view import TopologyView
 
 Document = MutableMapping[str, Any]
 Codec = CodecOptions[Any]
@@ -49,7 +50,7 @@ class Route:
     __slots__ = ("can_retry_writes", "description", "is_single", "pool", "server")
 
     def __init__(self, description: TopologyDescription, server: Server) -> None:
-        self.description, self.server, self.pool = description, server, server.pool
+        self.description, self.server, self.pool = description, server, cast(ServerPool, server.pool)
         self.is_single = description.topology_type == TOPOLOGY_TYPE.Single
         self.can_retry_writes = server.description.retryable_writes_supported
 
@@ -57,7 +58,7 @@ class Route:
 class Facts:
     """A key's options, read once: each is a call in PyMongo."""
 
-    def __init__(self, client: Client, topology: Topology) -> None:
+    def __init__(self, client: Client, topology: TopologyView) -> None:
         options = client.options
         # Behind a load balancer a cursor keeps its connection.
         self.is_covered = not (options.load_balanced or options.auto_encryption_opts)
@@ -65,7 +66,8 @@ class Facts:
         self.has_server_api = options.pool_options.server_api is not None
         self.retry_writes = options.retry_writes
         self.socket_timeout = options.pool_options.socket_timeout
-        self.sessions = topology._session_pool
+        self.config, self.shared = topology._config, topology._shared
+        self.sessions = self.config.sessions
         self.has_selector = options.server_selector is not any_server_selector
         self.route: Route | None = None  # to the primary
 
@@ -73,10 +75,9 @@ class Facts:
 class Exchange(Wire):
     """PyMongo's methods build the command. This adds what its connection would, in the same order."""
 
-    __slots__ = ("client", "facts", "is_timed", "operation_id", "server_session", "session", "topology")
+    __slots__ = ("client", "facts", "is_timed", "operation_id", "server_session", "session")
 
     client: Client
-    topology: Topology
     facts: Facts
     is_timed: bool
     operation_id: int | None
@@ -126,10 +127,10 @@ class Exchange(Wire):
     def query(self, query: Query, preference: _ServerMode | None) -> Document:
         """A cursor's command, which differs from others in its limits and in which errors close the connection."""
         command, dbname, codec, unpack = query
-        if is_more := "getMore" in command:
+        if (is_more := "getMore" in command) and self.server_session is not None:
+            command["lsid"] = None  # here it comes before the API version
+        if is_more or type(preference) is Primary:
             preference = None
-            if self.server_session is not None:
-                command["lsid"] = None  # here it comes before the API version
         self._stamp(command, False)
         if self.is_timed or self.last_timeout != self.facts.socket_timeout:
             self.apply_timeout(None if is_more else command)
@@ -165,7 +166,7 @@ class Exchange(Wire):
             command["lsid"] = taken.session_id
             if is_retryable:
                 command["txnNumber"] = taken.transaction_id
-        if cluster_time := self.topology.max_cluster_time():
+        if cluster_time := self.facts.config.cluster_time:
             command["$clusterTime"] = cluster_time
 
     def _converse(
@@ -202,9 +203,9 @@ class Exchange(Wire):
         self.send_message(message, size)
         reply: Document = bson._decode_all(self.receive(request_id), codec)[0]
         if cluster_time := reply.get("$clusterTime"):
-            sent = command.get("$clusterTime")
-            if not sent or _in_order(cluster_time["clusterTime"]) != _in_order(sent["clusterTime"]):
-                self.topology.receive_cluster_time(cluster_time)
+            known = (config := self.facts.config).cluster_time
+            if not known or _in_order(cluster_time["clusterTime"]) > _in_order(known["clusterTime"]):
+                config.cluster_time = cluster_time
         if not reply.get("ok") or "writeConcernError" in reply:
             _check_command_response(reply, self.max_wire_version, *checks)
         return reply

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import struct
 import time
+from functools import cache
 from typing import Any
 
 from greenlet import getcurrent
@@ -21,6 +22,16 @@ _DOCUMENT_AT = _HEAD.size - 4
 _OP_MSG = _OpMsg.OP_CODE
 
 
+@cache
+def _is_gevents(socket_class: type) -> bool:
+    return hasattr(socket_class, "_read_event") and hasattr(socket_class, "hub")
+
+
+@cache
+def _has_tls(socket_class: type) -> bool:
+    return hasattr(socket_class, "pending")
+
+
 class Wire(Connection):
     """A second face of a connection. It is given the connection's `__dict__`."""
 
@@ -31,7 +42,7 @@ class Wire(Connection):
     def send_message(self, message: bytes, max_doc_size: int) -> None:
         sock: Any = self.conn.conn
         self.awaits_reply = True
-        if len(message) > _SMALL or max_doc_size > _SMALL or not hasattr(type(sock), "_read_event"):
+        if len(message) > _SMALL or max_doc_size > _SMALL or not _is_gevents(type(sock)):
             super().send_message(message, max_doc_size)
             return
         try:
@@ -52,7 +63,7 @@ class Wire(Connection):
             began = time.monotonic()
             patience = max(min(_csot.DEADLINE.get() - began, limit, patience), _MOMENT)
         try:
-            if hasattr(type(sock), "_read_event") and (watcher := sock._read_event) is not None:
+            if _is_gevents(type(sock)) and (watcher := sock._read_event) is not None:
                 # gevent's `recv` would begin with a read that must fail, and make a `Timeout`. Both are dear.
                 resume, timer = getcurrent().switch, sock.hub.loop.timer(patience)
                 try:
@@ -64,7 +75,7 @@ class Wire(Connection):
                     timer.close()
                 if not is_readable:
                     patience = _MOMENT
-            if is_readable and not hasattr(type(sock), "pending"):  # with TLS, it may be only a part of a record
+            if is_readable and not _has_tls(type(sock)):  # with TLS, it may be only a part of a record
                 arrived = sock.recv(_SMALL)
             else:
                 self.set_conn_timeout(patience)
@@ -75,15 +86,8 @@ class Wire(Connection):
         except BaseException as error:
             self._raise_connection_failure(error)
         else:
-            size = len(arrived)
-            if size > _HEAD.size and _HEAD.unpack_from(arrived) == (
-                size,
-                request_id,
-                _OP_MSG,
-                0,
-                0,
-                size - _DOCUMENT_AT,
-            ):
+            whole = (size := len(arrived), request_id, _OP_MSG, 0, 0, size - _DOCUMENT_AT)
+            if size > _HEAD.size and _HEAD.unpack_from(arrived) == whole:
                 self.awaits_reply = False
                 return arrived[_DOCUMENT_AT:]  # type: ignore[no-any-return]
             _Replay(self.conn, arrived)
