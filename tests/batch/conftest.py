@@ -2,7 +2,7 @@ import pytest
 
 import greenpool
 from greenpool._api.registry import registry
-from greenpool.drivers.mongo.batch import traffic
+from greenpool.drivers.mongo.batch import merging
 from greenpool.frameworks import pools
 from tests.batch.support import merge_openly
 from tests.mongo.support import Commands
@@ -21,7 +21,7 @@ def nothing_left_behind():
     yield
     for pool in pools():
         pool.close(timeout=1)
-    eventually(lambda: not registry.commons.limit.slots and not traffic.current, timeout=5)
+    eventually(lambda: not registry.commons.limit.slots and not merging._open, timeout=5)
 
 
 @pytest.fixture(autouse=True)

@@ -74,14 +74,13 @@ def test_too_few_calls_are_merged_only_if_they_would_queue(narrow, seen, monkeyp
 
 def test_after_a_vain_look_for_a_batch_some_calls_do_not_look(items, plain, admin, seen, monkeypatch):
     monkeypatch.setattr(traffic, "REST", 3)
-    together(items.find_one, range(2))
     with stalled(admin, plain, "find") as entered:
         tasks = start(items.find_one, [0])
         entered()
         tasks += start(items.find_one, range(5))
         settle()
     assert [task.result()["_id"] for task in tasks] == [0, *range(5)]
-    assert Counter(finds(seen)) == {None: 4, 2: 2}
+    assert Counter(finds(seen)) == {None: 4, 2: 1}
 
 
 def test_a_mocked_method_is_not_passed_by(items):
@@ -301,7 +300,8 @@ def test_many_collections_take_bounded_memory(connect, name, monkeypatch):
     monkeypatch.setattr(catalog, "_known", type(catalog._known)())
     database = connect()[name]
     together(lambda n: database[f"c{n // 2}"].find_one(n), range(40))
-    assert (len(catalog._known), traffic.current) == (5, {})
+    assert len(catalog._known) == 5
+    eventually(lambda: gc.collect() is not None and not any(place[1].startswith(name) for place in traffic.current))
 
 
 def test_batching_keeps_no_client_alive(connect, plain, name):

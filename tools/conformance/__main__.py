@@ -20,6 +20,7 @@ SUITES = (
     *("transactions", "transactions_unified", "connection_monitoring"),
     *("crud_unified", "retryable_reads", "retryable_reads_unified", "retryable_writes", "retryable_writes_unified"),
     *("csot", "command_monitoring", "monitoring", "operation_id_retry", "client_backpressure", "custom_types"),
+    "change_stream",
 )
 
 

@@ -73,7 +73,9 @@ def show_pymongos_counts():
     )
 
 
-confine_to((os.environ["DB_IP"], int(os.environ["DB_PORT"])))
+OWN_SERVER = os.environ["DB_IP"], int(os.environ["DB_PORT"])
+confine_to(OWN_SERVER)
+pymongo.MongoClient.HOST, pymongo.MongoClient.PORT = OWN_SERVER  # some tests name no server
 if CLIENT != "pymongo":
     pymongo.MongoClient = pymongo.mongo_client.MongoClient = pymongo.synchronous.mongo_client.MongoClient = MongoClient
     show_pymongos_counts()

@@ -9,19 +9,20 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from greenpool.drivers.gathering import ALONE
 from greenpool.drivers.mongo import direct
 from greenpool.drivers.mongo.batch import reads, traffic, writes
-from greenpool.runtime import thread
+from greenpool.drivers.mongo.batch.context import pool_of
 
 Document = TypeVar("Document", bound=Mapping[str, Any])
 
 
 def _merging(name: str, merge: Callable[..., object]) -> Callable[..., object]:
     """A caller with few others beside it pays only for being counted, so that is written out here."""
+    attribute = f"_traffic_of_{name}"
 
     @wraps(getattr(direct.Collection, name))
     def method(self: Collection[Document], *args: object, **kwargs: object) -> object:
-        place = (self._database._client._greenpool_pool, self._full_name, name, thread.get_ident())
-        if (here := traffic.current.get(place)) is None:
-            here = traffic.current[place] = traffic.Traffic()
+        if (here := self.__dict__.get(attribute)) is None:
+            place = (pool_of(self), self.full_name, name)
+            here = self.__dict__[attribute] = traffic.current.setdefault(place, traffic.Traffic())
         try:
             here.callers += 1
             if here.callers >= traffic.FEWEST_CALLERS:
@@ -32,8 +33,8 @@ def _merging(name: str, merge: Callable[..., object]) -> Callable[..., object]:
             return getattr(direct.Collection, name)(self, *args, **kwargs)
         finally:
             here.callers -= 1
-            if here.callers <= 0:
-                traffic.current.pop(place, None)
+            if not here.callers:
+                here.resting = 0
 
     return method
 

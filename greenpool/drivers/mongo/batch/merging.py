@@ -56,16 +56,18 @@ class Call(gathering.Call, Generic[P]):
         self.hub, self.owner, self.deadline = hub, owner, deadline
 
     @classmethod
-    def begin(cls, collection: Collection, comment: object, own_fields: events.Fields) -> Self | None:
+    def begin(cls, here: Traffic, collection: Collection, comment: object, own_fields: events.Fields) -> Self | None:
         """None if nobody else can run this caller's operation."""
         if comment is not None and not (type(comment) is str and comment):
             return None
         check_fork()
         client, owner = collection.database.client, current_state()
         hub = owner.find_hub()
-        if hub.thread is None or context.is_tied(collection, hub, owner):
+        is_servers_own = collection.full_name.startswith(_SERVERS_OWN) or collection.name.startswith(("system.", "$"))
+        if hub.thread is None or is_servers_own:
+            here.look_in_vain()
             return None
-        if collection.full_name.startswith(_SERVERS_OWN) or collection.name.startswith(("system.", "$")):
+        if context.is_tied(collection, hub, owner):
             return None
         if (deadline := context.deadline_of(client.options.timeout)) is None:
             return None

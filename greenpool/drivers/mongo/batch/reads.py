@@ -44,7 +44,7 @@ def find_one(here: Traffic, collection: Collection, /, filter: Any = None, *args
     # A linearizable read holds only for a query that names one document.
     if key is None or projection is None or level == "linearizable":
         return ALONE
-    call: Call[Wanted] | None = Call.begin(collection, comment, {"filter": {"_id": wanted}, "limit": 1})
+    call: Call[Wanted] | None = Call.begin(here, collection, comment, {"filter": {"_id": wanted}, "limit": 1})
     if call is None:
         return ALONE
     call.payload = key, wanted

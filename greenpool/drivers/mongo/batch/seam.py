@@ -24,8 +24,6 @@ USES = {
             duration, reply, command_name, {_ABOUT_THE_COMMAND}, speculative_hello, database_name)
         _EventListeners.publish_command_failure(duration, failure, command_name, {_ABOUT_THE_COMMAND}, database_name)
     """,
-    "pymongo.synchronous.collection": "Collection._database Collection._full_name",
-    "pymongo.synchronous.database": "Database._client",
     "pymongo.synchronous.mongo_client": """
         MongoClient._event_listeners MongoClient._get_topology
         MongoClient._retryable_write(retryable, func, session, operation, ...)

@@ -1,6 +1,6 @@
-"""Who is reading or inserting in each collection at this moment. A quiet collection takes no memory."""
+"""Who is reading or inserting in each collection at this moment."""
 
-from greenpool.runtime import after_fork
+from weakref import WeakValueDictionary
 
 # A batch costs about as much as this many calls on the direct path save by being in one.
 FEWEST_CALLS = 6
@@ -9,7 +9,7 @@ REST = 400  # calls that do not look for a batch after one has looked in vain
 
 
 class Traffic:
-    """One kind of operation on one collection, for one key in one native thread. No other thread touches it."""
+    """One kind of operation on one collection, for one key. It only guides, so threads may race on it."""
 
     callers = 0  # merged or not
     resting = 0  # how many more calls go alone
@@ -24,5 +24,5 @@ class Traffic:
             self.resting = REST
 
 
-current: dict[object, Traffic] = {}
-after_fork(current.clear)
+current: WeakValueDictionary[object, Traffic] = WeakValueDictionary()
+"""Each lasts as long as a collection object that has used it."""

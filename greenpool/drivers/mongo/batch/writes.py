@@ -59,7 +59,7 @@ def insert_one(
         return ALONE
     if not isinstance(document, dict | MutableMapping | RawBSONDocument) or not isinstance(bypass, bool | None):
         return ALONE
-    call: Call[RawBSONDocument] | None = Call.begin(collection, comment, {"documents": [document]})
+    call: Call[RawBSONDocument] | None = Call.begin(here, collection, comment, {"documents": [document]})
     if call is None:
         return ALONE
     is_raw = type(document) is not dict and isinstance(document, RawBSONDocument)
