@@ -117,7 +117,7 @@ def main() -> None:
             *(("`insert_one`", insert, setup) for setup in SETUPS),
         ]
         for name, make_operation, (greenlets, size, delayed) in works:
-            url = f"mongodb://{(proxy if delayed else server).address}/?directConnection=true"
+            url = f"mongodb://{(proxy if delayed else server).address}/?directConnection=true&w=1"
             work = describe(name, greenlets, size, delayed)
             compare(table, work, url, greenlets, partial(make_operation, size=size, ids=ids[size]))
 

@@ -102,7 +102,7 @@ def works(ca_file: str) -> Iterator[tuple[str, Callable[[Collection], object], i
     }.items():
         yield label, work, CALLS, 100, {}
     yield "`find_one` of 1 MB", lambda things: things.find_one("large"), CALLS // 10, 1, {}
-    yield "A transaction of one update", transact, CALLS // 5, 1, {}
+    yield "A transaction of one update", transact, CALLS // 5, 1, {"w": 1}
 
 
 def measure_calls(table: Table, url: str, ca_file: str) -> None:

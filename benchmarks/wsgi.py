@@ -89,12 +89,14 @@ def main() -> None:
             for size, document in DOCUMENTS.items():
                 client.bench[size].insert_many({"_id": number, **document} for number in range(1000))
             client.bench.stock.insert_many({"_id": number} for number in range(1000))
+            client.bench.create_collection("orders")
+        url = f"{mongo.url}&w=1"
         servers = {
-            name: stack.enter_context(gunicorn("benchmarks.apps.documents:app", CONTENDER=name, MONGODB_URI=mongo.url))
+            name: stack.enter_context(gunicorn("benchmarks.apps.documents:app", CONTENDER=name, MONGODB_URI=url))
             for name in ("pymongo", "greenpool", "batch")
         }
         for server in servers.values():
-            settled_load(server, "/small", 200)  # opens the connections
+            settled_load(server, "/order", 200)  # opens the connections
         for path, connections in (("order", 50), ("small", 10), ("small", 1000), ("large", 1000)):
             compare(table, servers, path, connections)
         measure_scope(table, servers["pymongo"])

@@ -73,6 +73,19 @@ def test_a_batch_uses_the_socket_that_it_queued_for(servers, name, seen):
         assert finds(seen) == [3] and [event.connection_id for event in seen.named("find")] == queued_at
 
 
+def test_lone_calls_follow_their_own_read_preference(servers, name, seen):
+    client = greenpool.MongoClient(servers.url, w=2, event_listeners=[seen])
+    client[name].items.insert_many({"_id": n} for n in range(3))
+    eventually(lambda: client.secondaries)
+    for preference in [ReadPreference.PRIMARY, ReadPreference.SECONDARY, ReadPreference.PRIMARY_PREFERRED] * 2:
+        items = client[name].get_collection("items", read_preference=preference)
+        seen.events.clear()
+        assert len(list(items.find(batch_size=2))) == items.count_documents({}) == 3 and items.find_one()
+        items.delete_one({"_id": -1})
+        on_primary = [event.connection_id == client.primary for event in seen.events]
+        assert on_primary == [preference != ReadPreference.SECONDARY] * 4 + [True]
+
+
 def test_a_sharded_collection(name, seen):
     with sharded_cluster(routers=1) as (router,), PlainClient(router.url) as plain:
         router.run("shardCollection", f"{name}.items", key={"region": 1})

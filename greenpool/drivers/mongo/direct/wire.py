@@ -42,7 +42,7 @@ class Wire(Connection):
     def send_message(self, message: bytes, max_doc_size: int) -> None:
         sock: Any = self.conn.conn
         self.awaits_reply = True
-        if len(message) > _SMALL or max_doc_size > _SMALL or not _is_gevents(type(sock)):
+        if len(message) > _SMALL or max_doc_size > _SMALL or not _is_gevents(sock.__class__):
             super().send_message(message, max_doc_size)
             return
         try:
@@ -63,7 +63,7 @@ class Wire(Connection):
             began = time.monotonic()
             patience = max(min(_csot.DEADLINE.get() - began, limit, patience), _MOMENT)
         try:
-            if _is_gevents(type(sock)) and (watcher := sock._read_event) is not None:
+            if _is_gevents(sock.__class__) and (watcher := sock._read_event) is not None:
                 # gevent's `recv` would begin with a read that must fail, and make a `Timeout`. Both are dear.
                 resume, timer = getcurrent().switch, sock.hub.loop.timer(patience)
                 try:
@@ -75,7 +75,7 @@ class Wire(Connection):
                     timer.close()
                 if not is_readable:
                     patience = _MOMENT
-            if is_readable and not _has_tls(type(sock)):  # with TLS, it may be only a part of a record
+            if is_readable and not _has_tls(sock.__class__):  # with TLS, it may be only a part of a record
                 arrived = sock.recv(_SMALL)
             else:
                 self.set_conn_timeout(patience)
