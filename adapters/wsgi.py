@@ -7,6 +7,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator, Sized
 from functools import partial
 from itertools import chain, islice
+from types import TracebackType
 from typing import Any, Protocol, TypeGuard, cast
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
@@ -16,6 +17,7 @@ from greenpool.runtime import log
 from greenpool.settings import UNLIMITED, Seconds, seconds
 
 Headers = list[tuple[str, str]]
+ExcInfo = tuple[type[BaseException], BaseException, TracebackType] | tuple[None, None, None]
 
 _UNAVAILABLE = "503 Service Unavailable"
 _APOLOGY = b"The service is busy. Try again shortly.\n"
@@ -103,7 +105,7 @@ class _Request:
     failed = False
     passes = finished_passes = 0  # over the body
 
-    def start(self, status: str, headers: Headers, exc_info: Any = None) -> Callable[[bytes], object]:
+    def start(self, status: str, headers: Headers, exc_info: ExcInfo | None = None) -> Callable[[bytes], object]:
         # Frameworks catch a view's exception, so this is all that shows of one that left a reply unread.
         if status >= "5":
             self.failed = True
@@ -200,7 +202,7 @@ class _HeldResponse:
     def set_header(self, name: str, value: str) -> None:
         self.headers = [*(each for each in self.headers if each[0].lower() != name.lower()), (name, value)]
 
-    def start(self, status: str, headers: Headers, exc_info: Any = None) -> Callable[[bytes], object]:
+    def start(self, status: str, headers: Headers, exc_info: ExcInfo | None = None) -> Callable[[bytes], object]:
         if self.has_begun:
             return self._start_response(status, headers, exc_info)
         self.status, self.headers = status, headers

@@ -42,7 +42,9 @@ class BackendFactory:
             if self._known[0] != made[0]:  # another thread may have been quicker
                 self._known = made
         original = self._known[1]
-        return type(app)._get_backend(app) if original is None else original.copy()
+        if original is not None and original.connects_as_celery_does():
+            return original.copy()
+        return type(app)._get_backend(app)
 
     def _pooled(self, kind: type, url: str | None) -> Backend | None:
         app = self._app
@@ -52,4 +54,4 @@ class BackendFactory:
         seam.require(seam.REDIS_USES)
         from greenpool.adapters.celery import results
 
-        return getattr(results, kind.__name__)(self._options, app=app, url=url)
+        return getattr(results, kind.__name__)(app=app, url=url, options=self._options)

@@ -43,7 +43,7 @@ class Bookkeeper:
         if self._runs_scripts:
             _, keys, tags = zip(*commands, strict=True)
             try:
-                client.execute_command("EVAL", _ACKNOWLEDGE, 2, *keys, *tags)
+                client.execute_command("EVAL", _ACKNOWLEDGE, 2, *keys, *tags)  # type: ignore[no-untyped-call]
                 return
             except redis.ResponseError:
                 self._runs_scripts = False
@@ -97,7 +97,7 @@ class _Transaction:
 
 def _execute(pipe: Pipeline, commands: list[Command]) -> None:
     for command in commands:
-        pipe.execute_command(*command)
+        pipe.execute_command(*command)  # type: ignore[no-untyped-call]
     pipe.execute()
 
 

@@ -83,6 +83,10 @@ def subscriber(commands: ConnectionPool) -> Any:
     return connection
 
 
+def _are_celerys(*functions: object) -> bool:
+    return all(getattr(each, "__globals__", {}).get("__package__") == "celery.backends" for each in functions)
+
+
 class _SharedClient:
     """Unlike a property, it gives way to a client that the program assigns."""
 
@@ -97,14 +101,23 @@ class RedisBackend(celery_redis.RedisBackend):  # type: ignore[misc]
     client: Any = _SharedClient()
     _last_stored: str | bytes | None = None  # a task's id
 
-    def __init__(self, options: Mapping[str, Any], **keywords: object) -> None:
-        super().__init__(**keywords)
-        self.connections = Connections(self._pool_parameters, options)
+    def __init__(self, *args: object, options: Mapping[str, object] | None = None, **keywords: object) -> None:
+        super().__init__(*args, **keywords)
+        self.connections = Connections(self._pool_parameters, options or {})
         del self.result_consumer
         self.retry_policy = super().retry_policy  # worked out once, and not by each copy
 
-    def _pool_parameters(self) -> dict[str, Any]:
+    def _pool_parameters(self) -> dict[str, object]:
         return dict(self.connparams)
+
+    def connects_as_celery_does(self) -> bool:
+        """False while a test has put a mock or a fake server in the place of Redis."""
+        plain = self.plain
+        return (
+            _are_celerys(getattr(plain.client, "func", None), plain._create_client, plain._get_client, plain._get_pool)
+            and plain.redis.StrictRedis is redis.client.Redis
+            and plain.redis.ConnectionPool is redis.connection.ConnectionPool
+        )
 
     def copy(self) -> Self:
         backend = object.__new__(type(self))
@@ -146,8 +159,7 @@ class RedisBackend(celery_redis.RedisBackend):  # type: ignore[misc]
 
     def _stores_as_celery_does(self) -> bool:
         """Programs patch these, to give each result its own lifetime for example."""
-        steps = (self.plain._store_result, self._set_with_state, self.set, self._set)
-        return all(getattr(step, "__globals__", {}).get("__package__") == "celery.backends" for step in steps)
+        return _are_celerys(self.plain._store_result, self._set_with_state, self.set, self._set)
 
     def add_pending_result(self, result: AsyncResult, weak: bool = False, start_drainer: bool = True) -> AsyncResult:
         if not weak:
@@ -177,7 +189,7 @@ class RedisBackend(celery_redis.RedisBackend):  # type: ignore[misc]
 class SentinelBackend(RedisBackend, celery_redis.SentinelBackend):  # type: ignore[misc]
     plain = celery_redis.SentinelBackend
 
-    def _pool_parameters(self) -> dict[str, Any]:
+    def _pool_parameters(self) -> dict[str, object]:
         parameters, transport = dict(self.connparams), self._transport_options
         return {
             "sentinels": [(each["host"], each["port"]) for each in parameters.pop("hosts")],

@@ -31,6 +31,7 @@ REDIS_USES = {
     "celery.backends.redis": """
         RedisBackend.client RedisBackend.connparams RedisBackend.result_consumer RedisBackend.retry_policy
         RedisBackend._set RedisBackend._transport_options SentinelBackend
+        RedisBackend.redis RedisBackend._create_client RedisBackend._get_client RedisBackend._get_pool
         ResultConsumer.start(initial_task_id, kwargs) ResultConsumer.stop() ResultConsumer.on_after_fork()
         ResultConsumer.consume_from(task_id) ResultConsumer.cancel_for(task_id) ResultConsumer.drain_events(timeout)
         ResultConsumer.on_wait_for_pending(result, kwargs) ResultConsumer.on_state_change(meta, message)

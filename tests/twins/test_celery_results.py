@@ -10,6 +10,7 @@ import pickle
 import random
 import threading
 import uuid
+from unittest import mock
 
 import pytest
 import redis
@@ -211,6 +212,20 @@ def test_a_program_that_patches_how_results_are_stored_is_obeyed(twins, monkeypa
 
     monkeypatch.setattr(RedisBackend, "set", lambda backend, key, value: backend.client.set(key, "its own"))
     assert twins(scenario) == b"its own"
+
+
+@pytest.mark.parametrize(
+    "target",
+    ["redis.StrictRedis", *(f"celery.backends.redis.RedisBackend.{each}" for each in ("client", "_create_client"))],
+)
+def test_a_mock_in_the_place_of_redis_keeps_the_real_one_untouched(twins, target):
+    def scenario(side):
+        result = side.finish(side.app.AsyncResult(side.name), "kept")
+        with mock.patch(target):
+            Task(lambda: side.app.backend.delete(side.worker.get_key_for_task(result.id))).result()
+        return result.result
+
+    assert twins(scenario) == "kept"
 
 
 def test_a_result_that_cannot_be_encoded_raises(twins):
