@@ -24,22 +24,20 @@ class Inbox:
         self.waiters: dict[ChangeNotifier, None] = {}
         self.on_arrival: weakref.WeakMethod[Callable[[], None]] | None = None
         self.kept: dict[int, AsyncResult] = {}  # those with callbacks, which the program need not hold on to
-        self._numbers: dict[str, set[int]] = {}
         self._count = itertools.count()
 
     def open(self, task_id: str, channel: bytes) -> Subscription:
-        self._numbers.setdefault(task_id, set())
         return self.subscriptions.setdefault(task_id, Subscription(channel, partial(self._put, task_id)))
 
     def close(self, task_id: str) -> None:
         if (subscription := self.subscriptions.pop(task_id, None)) is not None:
-            subscription.cancel()
-        for number in list(self._numbers.pop(task_id, ())):
-            self.messages.pop(number, None)
+            subscription.close()
+            for number in list(subscription.unread):
+                self.messages.pop(number, None)
 
     def _put(self, task_id: str, payload: bytes | None) -> None:
-        if (numbers := self._numbers.get(task_id)) is not None:
-            numbers.add(number := next(self._count))
+        if (subscription := self.subscriptions.get(task_id)) is not None:
+            subscription.unread.add(number := next(self._count))
             self.messages[number] = task_id, payload
             ((self.on_arrival and self.on_arrival()) or self.wake_waiters)()
 
@@ -48,7 +46,8 @@ class Inbox:
             number, message = self.messages.popitem(last=False)
         except KeyError:
             return None
-        self._numbers.get(message[0], set()).discard(number)
+        if (subscription := self.subscriptions.get(message[0])) is not None:
+            subscription.unread.discard(number)
         return message
 
     def wake_waiters(self) -> None:

@@ -41,7 +41,8 @@ class Subscription:
     def __init__(self, channel: bytes, deliver: Callable[[bytes | None], None]) -> None:
         self.channel, self.deliver = channel, deliver
         self.listener: Listener | None = None
-        self.sent = self.confirmed = False
+        self.unread: set[int] = set()  # the numbers of its messages in its consumer's inbox
+        self.sent = self.confirmed = self.closed = False
         self.recheck = False  # the result was read before the server had confirmed
 
     def confirm(self) -> None:
@@ -50,8 +51,12 @@ class Subscription:
             self.recheck = False
             self.deliver(None)
 
-    def cancel(self) -> None:
-        """Never blocks, for `AsyncResult.__del__` calls it."""
+    def close(self) -> None:
+        """For good. It never blocks, for `AsyncResult.__del__` calls it."""
+        self.closed = True
+        self.leave()
+
+    def leave(self) -> None:
         listener, self.listener = self.listener, None
         if listener is not None:
             listener.changed.append(self)
@@ -152,12 +157,14 @@ class Listener:
                 return False
             if subscription.listener is self:
                 return True
-            subscription.cancel()
+            subscription.leave()
             subscription.sent = subscription.confirmed = False
             try:
                 subscription.listener = self
             finally:
                 self.changed.append(subscription)
+        if subscription.closed:  # by another thread or a finalizer, since the caller looked it up
+            subscription.leave()
         self._alarm.ring()
         return True
 

@@ -338,6 +338,21 @@ def test_many_callers_get_their_own_results_on_few_sockets(ours, thread_safe):
     assert side.sockets() <= 31
 
 
+def test_a_subscription_that_is_ended_while_it_is_being_made_does_not_stay(ours, monkeypatch):
+    side, add = ours(), subscriptions.Subscriptions.add
+    ended, later = side.app.AsyncResult(side.name), side.app.AsyncResult(f"{side.name}-later")
+
+    def end_first(shared, subscription):
+        ended.forget()
+        add(shared, subscription)
+
+    monkeypatch.setattr(subscriptions.Subscriptions, "add", end_first)
+    for result in (ended, later):
+        side.app.backend.on_task_call(None, result.id)
+    eventually(lambda: side.subscribers(later))
+    assert not side.subscribers(ended)
+
+
 def test_a_result_stored_before_the_subscription_reaches_the_server_is_found(ours, monkeypatch):
     held, send = [], redis.Connection.send_packed_command
 
