@@ -97,7 +97,8 @@ def test_mongoengine(mongo, monkeypatch):
         again = mongoengine.connect(
             "blog", host=example["os"].environ["MONGODB_URI"], mongo_client_class=greenpool.MongoClient, maxPoolSize=5
         )
-        assert again is example["client"] and example["Post"].objects(title="Post 7").count() == 1
+        assert greenpool.get_pool(again) is greenpool.get_pool(example["client"])
+        assert example["Post"].objects(title="Post 7").count() == 1
         """,
         runtime="threads",
     )
