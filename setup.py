@@ -15,7 +15,7 @@ setup(
     package_data={"greenpool": ["py.typed"]},
     install_requires=["gevent>=24.10", "pymongo>=4.13,<4.21", "zope.interface>=7"],
     extras_require={
-        "celery": ["celery>=5.5"],
+        "celery": ["celery>=5.5,<6"],
         "django": ["django>=5.2", "psycopg>=3.2.4,<4"],
         "eventlet": ["eventlet>=0.40"],
         "opentelemetry": ["opentelemetry-api>=1.30"],
@@ -26,7 +26,7 @@ setup(
         "demo": ["py-rattler"],
         "test": [
             "build",
-            "celery[redis]>=5.5",
+            "celery[redis]>=5.5,<6",
             "ddtrace",
             "django",
             "django-redis",
