@@ -5,6 +5,7 @@ The two run side by side, each in a process and on a server of its own. It fails
 
 import argparse
 import json
+import logging
 import subprocess
 import sys
 import time
@@ -27,6 +28,7 @@ def rage(contender: str, options: argparse.Namespace) -> Counter[str]:
     from tools.servers import HOST, ReplicaSet
     from tools.storms import RECOVERY, SIZE, Storm
 
+    logging.getLogger("greenpool").setLevel(logging.ERROR)  # it warns of each transaction that it ends
     runtime = __import__(options.runtime)
     damage: Counter[str] = Counter()
 
@@ -79,7 +81,7 @@ def rage(contender: str, options: argparse.Namespace) -> Counter[str]:
                 relay.reset()  # idle connections that are still silent would pass for lost slots
                 assess(storm, "silences")
                 discard(storm.client)
-            time.sleep(0.5)
+            time.sleep(2)  # a closed client's monitors finish their sleep
             now = census.sockets(), census.greenlets(), census.resident_bytes() / 1e6
             if damage["rounds"] == WARM_UP_ROUNDS:
                 baseline = now

@@ -22,6 +22,7 @@ RUN = 0.25
 SPARE_AFTER, INNER_SPARE_AFTER = 1.0, 30.0
 # A holder that has waited this long is taken to be deadlocked, though some other holder does not wait.
 DEADLOCKED_AFTER = 5.0
+CROWDED_FOR = 3.0
 
 _OVER_THE_CAP = (
     "%s: callers who hold every place under max_connections (%s) wait for this pool, so it has opened a connection "
@@ -36,6 +37,7 @@ class Member(Protocol):
     name: str
     hub: HubContext
     idle: list[Slot]
+    demand: float
 
     @property
     def waiters(self) -> Collection[Checkout]: ...
@@ -60,6 +62,14 @@ def _most_idle() -> int:
     return _open_files() * 2 // 5
 
 
+def _is_saturated(queue: Member) -> bool:
+    return queue.demand > queue.staying()
+
+
+def _outweighs(queue: Member, needy: Member) -> bool:
+    return _is_saturated(needy) and queue.staying() > needy.staying() + 1
+
+
 def _checkouts_of(owner: GreenletState) -> Iterator[Checkout]:
     return (each for each in list(owner.checkouts) if isinstance(each, Checkout))
 
@@ -69,7 +79,8 @@ class GlobalLimit:
 
     - A queue with no connection goes first, and may have any idle connection's place. Among those, first
       the ones whose callers hold other connections, since they free those only once they are served.
-    - Between queues that have connections, a place moves only towards an even share or from one that is not needed.
+    - Between queues that have connections, a place moves only on lasting demand: from one that does not need it,
+      or towards an even share.
     - If every place is held by a caller who waits, one more connection is opened.
     """
 
@@ -83,6 +94,8 @@ class GlobalLimit:
         self.closing: dict[Slot, None] = {}
         self.pressed = False  # a release must ask `wants`
         self.moved_at = -UNLIMITED  # when a queue with no connection last got a place
+        self._arrivals: OrderedDict[int, float] = OrderedDict()  # the latest of those, as many as there are places
+        self._crowded_at = -UNLIMITED  # more keys than places have arrived since
         self._blocking: OrderedDict[Member, None] = OrderedDict()
         self._starved: OrderedDict[Member, None] = OrderedDict()
         self._short: OrderedDict[Member, None] = OrderedDict()
@@ -143,9 +156,9 @@ class GlobalLimit:
         return None
 
     def _neediest(self, now: float) -> Member | None:
-        """As `_next`, having brought the queue with the fewest connections to the front."""
+        """As `_next`, having brought the saturated queue with the fewest connections to the front."""
         while (queue := self._next(now)) in self._short:
-            smallest = min(self._short, key=lambda each: each.staying())
+            smallest = min(self._short, key=lambda each: (not _is_saturated(each), each.staying()))
             if smallest is queue:
                 break
             self._short.move_to_end(smallest, last=False)
@@ -160,7 +173,7 @@ class GlobalLimit:
             now = monotonic()
             while (queue := self._neediest(now)) is not None and len(self.slots) < self.limit:
                 if queue not in self._short:
-                    self.moved_at = now
+                    self._note_arrival(queue, now)
                 queue.open_one(now)
                 self._join(self._short, queue)
             while self._shortfall() > 0 and (slot := next(self._longest_idle(), None)) is not None:
@@ -171,18 +184,28 @@ class GlobalLimit:
         finally:
             self._serving = False
 
+    def _note_arrival(self, queue: Member, now: float) -> None:
+        self.moved_at = self._arrivals[id(queue)] = now
+        self._arrivals.move_to_end(id(queue))
+        while len(self._arrivals) > self.limit:
+            self._crowded_at = self._arrivals.popitem(last=False)[1]
+
     def _shortfall(self) -> float:
         """How many more connections must close for each queue in line to have one."""
         return len(self._blocking) + len(self._starved) + len(self.slots) - len(self.closing) - self.limit
 
     def _make_room_for(self, needy: Member, now: float) -> None:
         stuck = needy.stood_still() >= RUN
+        # With more keys than places, a quiet key would lose its connection before its next call anyway.
+        crowded = _is_saturated(needy) and now - self._crowded_at < CROWDED_FOR
         for slot in self._longest_idle():
             queue, idled = self.slots[slot], now - slot.since
             if queue.staying() == 1:
-                spare = idled >= (INNER_SPARE_AFTER if queue in self._inner else SPARE_AFTER)
+                spare = idled >= INNER_SPARE_AFTER if queue in self._inner else idled >= SPARE_AFTER or crowded
             else:
-                spare = idled >= SPARE_AFTER or stuck or queue.staying() > needy.staying() + 1
+                # The gap between this and saturation keeps a place from moving to and fro.
+                underused = _is_saturated(needy) and queue.demand < (queue.staying() - 1) / 2
+                spare = idled >= SPARE_AFTER or stuck or underused or _outweighs(queue, needy)
             if spare:
                 return self._retire(slot)
         self._search_due = now + TICK / 2
@@ -208,7 +231,7 @@ class GlobalLimit:
             return False
         has_run = slot.uses > 0 and now - slot.born >= RUN
         if needy in self._short:
-            return has_run and not self.closing and queue.staying() > needy.staying() + 1
+            return has_run and not self.closing and _outweighs(queue, needy)
         if self._shortfall() <= 0:
             return False
         if has_run or (needy in self._blocking and queue.staying() > 1 and not self._serves_a_holder(queue)):

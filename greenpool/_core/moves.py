@@ -315,7 +315,7 @@ class QueueMoves(QueueRecords):
     def _opened(self, slot: Slot, now: float) -> None:
         self.parent.counters.created += 1
         for overtaken in list(self.overdue):
-            if overtaken.started + self.pacing.patience(OVERDUE_CONNECT) < slot.started and overtaken.worker:
+            if overtaken.started + self.pacing.patience(OVERDUE_CONNECT) < slot.started:
                 self.abandon(overtaken)
         self.pacing.connected(self.age_of(slot))
         self.last_failure, self._backing_off = None, False

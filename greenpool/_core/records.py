@@ -46,6 +46,7 @@ class QueueRecords:
         self.pacing = Pacing()
         self._backing_off = False  # the last failure was kept from the waiters
         self._warned = False  # that `min_size` cannot be kept
+        self.demand = 0.0  # callers who hold or wait, averaged over the last few ticks
         self._moved, self._still_since = True, 0.0
         self._probe = hooks.check and hooks.probe  # for every checkout
         self._needs_attention = True  # `acquire` has more to do than lend
@@ -105,6 +106,11 @@ class QueueRecords:
     def _has_surplus(self) -> bool:
         self._shrinking = self.staying() > self.settings.max_size
         return self._shrinking
+
+    def note_demand(self) -> None:
+        """Called at each tick. A long queue counts as a short one, so that it is soon forgotten."""
+        callers = min(self.staying() - len(self.idle) + len(self.waiters), 4 * self.staying())
+        self.demand += (callers - self.demand) / 4
 
     def age_of(self, slot: Slot) -> float:
         """For how much of the hub's running time its job has gone on."""

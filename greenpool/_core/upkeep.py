@@ -28,6 +28,7 @@ class Upkeep:
                 self._watch_holder(slot.checkout, now)
             elif slot.state is not IDLE and slot in queue.slots:
                 self._watch_worker(slot, now)
+        queue.note_demand()
         if queue.waiters:
             self._pass_overdue_connects()
         due = self._wake_late_waiters(now)
@@ -77,7 +78,8 @@ class Upkeep:
         oldest, newest = next(iter(queue.waiters)), next(reversed(queue.waiters))
         most = max(queue.limit.limit / 2, 2)  # a silent server leaves half of the cap to the others
         for slot in list(queue.opening):
-            if min(newest.since - slot.since, queue.age_of(slot)) > patience and len(queue.overdue) < most:
+            overdue = slot.worker is not None and min(newest.since - slot.since, queue.age_of(slot)) > patience
+            if overdue and len(queue.overdue) < most:
                 queue.pass_over(slot)
         if not queue.overdue or not queue.hub.runtime.cooperative:
             return

@@ -124,6 +124,27 @@ def test_a_busy_key_cannot_starve_a_quiet_one(tenant):
         each.result()
 
 
+def test_a_busy_key_gets_the_places_that_a_quiet_one_barely_uses(tenant):
+    def work(pool, hold, rest):
+        while not stopping:
+            with pool.lease():
+                time.sleep(hold)
+            time.sleep(rest)
+
+    greenpool.configure(max_connections=8)
+    busy, quiet, stopping = tenant("busy"), tenant("quiet"), False
+    for holding in [Holding(quiet) for _ in range(4)]:
+        holding.finish()
+    tasks = [Task(work, quiet, 0, 0.01), *(Task(work, busy, 0.002, 0) for _ in range(20))]
+    try:
+        until_stats(busy, open=7)
+    finally:
+        stopping = True
+    for task in tasks:
+        task.result()
+    assert quiet.stats().created == 4
+
+
 def test_the_cap_can_be_lowered_and_lifted_while_it_is_in_use(factory, tenant):
     holdings = [Holding(tenant(number)) for number in range(4)]
     greenpool.configure(max_connections=2)
