@@ -28,7 +28,7 @@ plugins:
             filters: ["!^_"]
 nav:
   - index.md
-  - Using it: [pymongo.md, keys.md, leases.md, settings.md, sizing.md, direct.md, batching.md, metrics.md, tracing.md, testing.md]
+  - Using it: [pymongo.md, keys.md, leases.md, settings.md, sizing.md, tenants.md, outages.md, direct.md, batching.md, metrics.md, tracing.md, testing.md]
   - Frameworks: [django.md, sqlalchemy.md, celery.md, wsgi.md, patching.md, libraries.md]
   - Other clients: [redis.md, sql.md, extending.md]
   - Evidence: [promises.md, conformance.md, benchmarks.md]

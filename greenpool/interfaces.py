@@ -61,6 +61,9 @@ class IDriver(Interface):
     """Opens and looks after exclusive clients: those that one greenlet uses at a time.
 
     A driver that is callable can be `get_pool`'s target. It is called with the options, and returns the driver to use.
+
+    It may also have `probe(client) -> bool`, which runs at every checkout and must neither block nor raise.
+    False sends the client to `check` first.
     """
 
     def connect() -> Any:

@@ -38,6 +38,7 @@ class Member(Protocol):
     hub: HubContext
     idle: list[Slot]
     demand: float
+    closed: bool
 
     @property
     def waiters(self) -> Collection[Checkout]: ...
@@ -79,6 +80,8 @@ class GlobalLimit:
 
     - A queue with no connection goes first, and may have any idle connection's place. Among those, first
       the ones whose callers hold other connections, since they free those only once they are served.
+    - Two such inner queues must not take turns with one place. The one that loses its last connection to the
+      other is owed the next place that an outer queue can spare.
     - Between queues that have connections, a place moves only on lasting demand: from one that does not need it,
       or towards an even share.
     - If every place is held by a caller who waits, one more connection is opened.
@@ -99,7 +102,8 @@ class GlobalLimit:
         self._blocking: OrderedDict[Member, None] = OrderedDict()
         self._starved: OrderedDict[Member, None] = OrderedDict()
         self._short: OrderedDict[Member, None] = OrderedDict()
-        self._lines = (self._blocking, self._starved, self._short)
+        self._owed: OrderedDict[Member, None] = OrderedDict()
+        self._lines = (self._blocking, self._starved, self._owed, self._short)
         self._inner: weakref.WeakSet[Member] = weakref.WeakSet()
         # Idle slots with the time they became so, oldest first. Sorted only when it runs out, which
         # keeps a lease free of any bookkeeping across keys.
@@ -150,7 +154,8 @@ class GlobalLimit:
         for line in self._lines:
             while line:
                 queue = next(iter(line))
-                if queue.is_short(now):
+                is_owed = line is self._owed and not (queue.closed or queue.staying())
+                if is_owed or queue.is_short(now):
                     return queue
                 del line[queue]
         return None
@@ -177,12 +182,18 @@ class GlobalLimit:
                 queue.open_one(now)
                 self._join(self._short, queue)
             while self._shortfall() > 0 and (slot := next(self._longest_idle(), None)) is not None:
+                loser = self.slots[slot]
                 self._retire(slot)
+                if queue in self._blocking and loser in self._inner and not (loser.staying() or self._is_crowded(now)):
+                    self._join(self._owed, loser)
             if queue is not None and queue in self._short and not self.closing and now >= self._search_due:
                 self._make_room_for(queue, now)
             self.pressed = queue is not None or len(self.slots) > self.limit
         finally:
             self._serving = False
+
+    def _is_crowded(self, now: float) -> bool:
+        return now - self._crowded_at < CROWDED_FOR
 
     def _note_arrival(self, queue: Member, now: float) -> None:
         self.moved_at = self._arrivals[id(queue)] = now
@@ -197,7 +208,7 @@ class GlobalLimit:
     def _make_room_for(self, needy: Member, now: float) -> None:
         stuck = needy.stood_still() >= RUN
         # With more keys than places, a quiet key would lose its connection before its next call anyway.
-        crowded = _is_saturated(needy) and now - self._crowded_at < CROWDED_FOR
+        crowded = _is_saturated(needy) and self._is_crowded(now)
         for slot in self._longest_idle():
             queue, idled = self.slots[slot], now - slot.since
             if queue.staying() == 1:
@@ -232,9 +243,12 @@ class GlobalLimit:
         has_run = slot.uses > 0 and now - slot.born >= RUN
         if needy in self._short:
             return has_run and not self.closing and _outweighs(queue, needy)
+        can_spare = queue.staying() > 1 and not self._serves_a_holder(queue)
+        if needy in self._owed:
+            return can_spare and not self.closing
         if self._shortfall() <= 0:
             return False
-        if has_run or (needy in self._blocking and queue.staying() > 1 and not self._serves_a_holder(queue)):
+        if has_run or (needy in self._blocking and can_spare):
             return True
         if not queue.waiters and not self._serve_queued:
             # Its holder may be back at once. If it still idles in the hub's next turn, it goes.

@@ -72,6 +72,19 @@ def test_holders_who_nest_two_pools_in_opposite_orders_are_all_served(factory, t
     assert factory.most_live <= 5
 
 
+def test_two_inner_pools_do_not_take_turns_with_one_place(factory, tenant):
+    def request(_):
+        with outer.lease():
+            return [lease_once(pool) for pool in inner]
+
+    greenpool.configure(max_connections=4)
+    outer, inner = tenant("outer"), [tenant("first"), tenant("second")]
+    for holding in [Holding(outer) for _ in range(3)]:
+        holding.finish()
+    run_all(100, request)
+    assert len(factory.made) <= 12
+
+
 def test_a_holder_goes_beyond_the_cap_in_the_end_if_the_other_places_never_come_free(factory, tenant, monkeypatch):
     monkeypatch.setattr("greenpool._core.limit.DEADLOCKED_AFTER", 0.5)
     greenpool.configure(max_connections=2)

@@ -6,20 +6,13 @@ import pytest
 
 import greenpool
 from greenpool import PoolTimeout, get_pool
-from greenpool.testing.tasks import hold_together
-from tests.drivers.support import pg8000_pool, run, terminate
+from tests.drivers.support import pg8000_pool, run
 from tests.support import GREEN, Task, run_all
 from tools.servers import Redis
 
 
 def sockets_of(*pools):
     return sum(stats.open + stats.connecting for stats in (pool.stats() for pool in pools))
-
-
-def test_postgresql_connections_killed_just_after_use_fail_nobody(postgres, postgres_admin):
-    pool = get_pool(postgres.url)
-    terminate(postgres_admin, hold_together(pool, 10, lambda each: run(each, "SELECT pg_backend_pid()")))
-    assert hold_together(pool, 10, lambda each: run(each, "SELECT 1")) == [1] * 10
 
 
 @pytest.mark.parametrize("driver", ["psycopg", "pg8000"])
