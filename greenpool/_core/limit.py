@@ -116,6 +116,8 @@ class GlobalLimit:
         with LOCK:
             self.limit = limit
             self._warned.clear()
+            self._arrivals.clear()
+            self._crowded_at = -UNLIMITED
             self.pressed = True
             self.serve()
 

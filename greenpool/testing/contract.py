@@ -194,7 +194,8 @@ class DriverContract(Faults):
         expect(set(hold_together(pool, 3, self.identify)), parents, "the parent's connections")
 
     def _weather(self, size: int, callers: int, seed: int, **settings: Unpack[SettingsKeywords]) -> None:
-        pool = self._open(max_size=size, **settings)
+        settings["max_size"] = size
+        pool = self._open(**settings)
         storm = Storm(pool, self.echo, seed)
         storm.rage(callers, self.storm_seconds)
         expect(storm.faults[:3], [], "faults")

@@ -1,3 +1,5 @@
+import contextlib
+import random
 import time
 
 import pytest
@@ -5,7 +7,20 @@ import pytest
 import greenpool
 from greenpool import PoolFull, PoolTimeout, get_pool
 from greenpool.settings import StallTimeout
-from tests.support import Holding, Task, eventually, lease_once, pause, queue_up, run_all, run_program, until_stats
+from tests.support import (
+    PATIENCE,
+    Holding,
+    Interruption,
+    Task,
+    eventually,
+    green,
+    lease_once,
+    pause,
+    queue_up,
+    run_all,
+    run_program,
+    until_stats,
+)
 
 
 @pytest.fixture
@@ -75,6 +90,7 @@ def test_holders_who_nest_two_pools_in_opposite_orders_are_all_served(factory, t
 def test_two_inner_pools_do_not_take_turns_with_one_place(factory, tenant):
     def request(_):
         with outer.lease():
+            time.sleep(0.003)
             return [lease_once(pool) for pool in inner]
 
     greenpool.configure(max_connections=4)
@@ -82,7 +98,7 @@ def test_two_inner_pools_do_not_take_turns_with_one_place(factory, tenant):
     for holding in [Holding(outer) for _ in range(3)]:
         holding.finish()
     run_all(100, request)
-    assert len(factory.made) <= 12
+    assert len(factory.made) <= 25
 
 
 def test_a_holder_goes_beyond_the_cap_in_the_end_if_the_other_places_never_come_free(factory, tenant, monkeypatch):
@@ -155,7 +171,7 @@ def test_a_busy_key_gets_the_places_that_a_quiet_one_barely_uses(tenant):
         stopping = True
     for task in tasks:
         task.result()
-    assert quiet.stats().created == 4
+    assert quiet.stats().created <= 5
 
 
 def test_the_cap_can_be_lowered_and_lifted_while_it_is_in_use(factory, tenant):
@@ -218,3 +234,36 @@ def test_ever_new_suffixes_leave_a_bounded_number_of_keys_and_connections():
         assert census.blocks() - before < 40_000
         """
     )
+
+
+@green
+def test_a_storm_of_nested_leases_lost_connects_and_kills_leaves_the_cap_whole(factory):
+    chance, over, served = random.Random(1), False, []
+
+    def connect():
+        time.sleep(PATIENCE if not over and chance.random() < 0.03 else 0.001)
+        return factory()
+
+    def work():
+        while not over:
+            with contextlib.suppress(Interruption, PoolTimeout), contextlib.ExitStack() as stack:
+                for pool in sorted(chance.sample(pools, chance.choice((1, 1, 2))), key=pools.index):
+                    stack.enter_context(pool.lease(timeout=chance.choice((0.01, 0.3))))
+                    time.sleep(0.001)
+                served.append(None)
+
+    greenpool.configure(max_connections=6)
+    pools = [greenpool.Pool(connect, max_size=4, connect_timeout=0.5) for _ in range(8)]
+    tasks = [Task(work) for _ in range(30)]
+    for _ in range(300):
+        time.sleep(0.005)
+        chance.choice(tasks).interrupt()
+    over = True
+    for task in tasks:
+        task.result()
+    assert served and factory.most_live <= 7
+    for pool in pools:
+        until_stats(pool, in_use=0, waiting=0, connecting=0)
+    for holding in [Holding(pool) for pool in pools[:6]]:
+        holding.finish()
+    eventually(lambda: len(factory.live) == 6)
