@@ -2,6 +2,7 @@
 
 import time
 
+import pymongo
 import pytest
 from pymongo.auth_oidc import OIDCCallback, OIDCCallbackResult
 from pymongo.errors import NetworkTimeout, OperationFailure
@@ -19,7 +20,15 @@ def test_the_socket_timeout_bounds_the_handshake(make, guarded, add_user, name):
 
 
 @twins
-def test_the_connect_timeout_does_not(make, guarded, add_user, name):
+def test_a_callers_time_limit_lifts_a_tiny_socket_timeout(make, guarded, add_user, name):
+    client = make(guarded.url, appname=name, socketTimeoutMS=1, **add_user())
+    stall = failing(guarded.root, name, ["saslContinue"], times=1, blockConnection=True, blockTimeMS=20)
+    with client, stall, pymongo.timeout(30):
+        assert client.admin.command("ping")["ok"]
+
+
+@twins
+def test_the_connect_timeout_does_not_bound_the_handshake(make, guarded, add_user, name):
     client = make(guarded.url, appname=name, connectTimeoutMS=400, **add_user())
     with client, failing(guarded.root, name, ["saslContinue"], times=1, blockConnection=True, blockTimeMS=1700):
         assert client.admin.command("ping")["ok"]

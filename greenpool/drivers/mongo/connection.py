@@ -21,6 +21,8 @@ from greenpool.runtime import pristine
 from greenpool.settings import UNLIMITED
 
 HANDSHAKE = 20.0  # where PyMongo would wait for ever
+# A caller's `pymongo.timeout()` lifts `socketTimeoutMS`, but a connect in the background has no caller.
+SHORTEST_HANDSHAKE = 0.5
 AUTHENTICATION_FAILED = 18
 
 _select = pristine("select")
@@ -66,6 +68,7 @@ def handshake_limit(config: SharedConfig) -> float:
     """For each of its replies."""
     options, connecting = config.pool_options, config.pool_options.connect_timeout or UNLIMITED
     reading = options.socket_timeout if config.template.options.timeout is None else None
+    reading = reading and max(reading, SHORTEST_HANDSHAKE)
     if config.target.limits_handshake:
         return min(connecting, reading or UNLIMITED)
     return reading or max(HANDSHAKE, connecting)
