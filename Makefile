@@ -4,14 +4,14 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m tests
 QUIET = -q -p no:cacheprovider
 EVERYWHERE = tests/core tests/adapters tests/drivers tests/metrics tests/twins tests/frameworks tests/healing tests/direct
-SUITES = test-gevent test-eventlet test-programs test-threads test-oldest test-docs
+SUITES = test-gevent test-eventlet test-programs test-threads test-oldest test-floors test-docs
 
 .PHONY: demo test $(SUITES) lint docs conformance chaos bench
 
 demo: $(VENV)/has-demo
 	$(BIN)/python -m examples.demo
 
-test: $(VENV)/has-test $(VENV)/oldest
+test: $(VENV)/has-test $(VENV)/oldest $(VENV)/floors
 	$(MAKE) --no-print-directory --keep-going -j2 $(SUITES)
 
 test-gevent test-eventlet: test-%: $(VENV)/has-test
@@ -25,6 +25,12 @@ test-programs test-docs: test-%: $(VENV)/has-test $(VENV)/oldest
 
 test-oldest: $(VENV)/has-test $(VENV)/oldest
 	PYTHONPATH=$(abspath $(VENV)/oldest) $(PYTEST) gevent $(QUIET) tests/mongo tests/servers tests/batch
+
+test-floors: $(VENV)/has-test $(VENV)/floors
+	PYTHONPATH=$(abspath $(VENV)/floors) $(PYTEST) gevent $(QUIET) tests/adapters tests/metrics tests/frameworks \
+		tests/drivers/test_postgresql.py tests/drivers/test_redis.py tests/drivers/test_redis_pipelining.py \
+		tests/twins/test_callables.py tests/twins/test_django_orm.py tests/twins/test_sqlalchemy_pool.py
+	PYTHONPATH=$(abspath $(VENV)/floors) $(PYTEST) eventlet $(QUIET) tests/core/test_lending.py tests/twins/test_callables.py
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -54,3 +60,7 @@ $(VENV)/has-%: setup.py | $(BIN)/python
 
 $(VENV)/oldest: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ pymongo==4.13.0 pymongocrypt==1.16.0
+
+$(VENV)/floors: tools/floors.txt | $(BIN)/python
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ --requirement $<

@@ -1,19 +1,22 @@
+import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
+HERE = Path(__file__).parent
+
 setup(
     name="greenpool",
-    version="0.1.0",
+    version=re.search(r'__version__ = "(.+)"', (HERE / "greenpool" / "__init__.py").read_text())[1],
     description="A fair, keyed, greenlet-local connection pool for gevent, eventlet and Celery",
-    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="MIT",
     python_requires=">=3.11",
     # greenpool/adapters is a link to adapters/, so that the package is whole in a clone too.
     packages=find_packages(include=["greenpool*"]),
     package_data={"greenpool": ["py.typed"]},
-    install_requires=["gevent>=24.10", "pymongo>=4.13,<4.21", "zope.interface>=7"],
+    install_requires=["gevent>=24.10", "pymongo>=4.13,<4.21", "zope.interface>=7.0.1"],
     extras_require={
         "celery": ["celery>=5.5,<6"],
         "django": ["django>=5.2", "psycopg>=3.2.4,<4"],
@@ -94,6 +97,7 @@ setup(
         "Programming Language :: Python :: 3.11",
         "Programming Language :: Python :: 3.12",
         "Programming Language :: Python :: 3.13",
+        "Programming Language :: Python :: 3.14",
         "Typing :: Typed",
     ],
 )
