@@ -10,8 +10,6 @@ validation:
 markdown_extensions:
   - tables
   - pymdownx.superfences
-  - pymdownx.snippets:
-      check_paths: true
 plugins:
   - search
   - mkdocstrings:

@@ -1,5 +1,6 @@
 """The manual's code runs, and so do the README's from a real installation."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -10,10 +11,13 @@ import pytest
 from tests.support import ROOT
 
 
-def program_in(page):
-    """Its Python blocks in order, apart from those that include a file of examples/, which has its own test."""
-    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    return "\n".join(block for block in blocks if not block.startswith("--8<--"))
+def blocks_in(page, language="python"):
+    """Those with a title are left out: each shows a file of examples/, which has its own test."""
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+README = ROOT / "README.md"
+PAGES = {page.name: page for page in [README, *sorted((ROOT / "docs").glob("*.md"))] if blocks_in(page)}
 
 
 def run(*command, cwd=ROOT, env=None):
@@ -22,10 +26,17 @@ def run(*command, cwd=ROOT, env=None):
     return finished.stdout
 
 
-@pytest.mark.parametrize("page", [page.name for page in sorted((ROOT / "docs").glob("*.md")) if program_in(page)])
+@pytest.mark.parametrize("page", PAGES)
 def test_a_pages_examples_run(page, environment, tmp_path):
-    (program := tmp_path / "page.py").write_text(program_in(ROOT / "docs" / page))
+    (program := tmp_path / "page.py").write_text("\n".join(blocks_in(PAGES[page])))
     run(sys.executable, program, env=environment)
+
+
+def test_the_readmes_figures_are_those_of_the_benchmarks():
+    def summary(page):
+        return re.search(r"<!-- summary -->\n(.*?\|)\n\n", page.read_text(), re.DOTALL)[1]
+
+    assert summary(README) == summary(ROOT / "docs" / "benchmarks.md")
 
 
 def test_a_block_that_is_titled_with_a_file_shows_that_file():
@@ -37,7 +48,7 @@ def test_a_block_that_is_titled_with_a_file_shows_that_file():
 
 
 def test_the_readme_shows_the_quickstart():
-    assert program_in(ROOT / "README.md") == (ROOT / "examples" / "quickstart.py").read_text()
+    assert blocks_in(README)[0] == (ROOT / "examples" / "quickstart.py").read_text()
 
 
 def test_the_tenants_example_stays_under_its_cap(environment):
@@ -69,16 +80,17 @@ def test_the_readmes_example_runs_from_an_empty_environment(source, environment,
     )
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, copy)
-        (requirement,) = tmp_path.glob("*.whl")
+        install = "pip install --no-compile *.whl"
     else:
         identity = ("-c", "user.name=greenpool", "-c", "user.email=", "-c", "commit.gpgsign=false")
         for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Everything"]):
             run("git", *command, cwd=copy)
-        requirement = f"git+{copy.as_uri()}"
+        install = blocks_in(README, "sh")[-1]
     run(sys.executable, "-m", "venv", tmp_path / "venv")
-    run(python, "-m", "pip", "install", "--no-compile", requirement, cwd=tmp_path)
+    variables = {"PATH": f"{python.parent}:{os.environ['PATH']}", "REPOSITORY": copy.as_uri()}
+    run("sh", "-ec", install, cwd=tmp_path, env={**os.environ, **variables})
     shutil.rmtree(copy)
-    assert "1000 greenlets" in run(python, "-c", program_in(ROOT / "README.md"), cwd=tmp_path, env=environment)
+    assert "1000 greenlets" in run(python, "-c", blocks_in(README)[0], cwd=tmp_path, env=environment)
 
     (tmp_path / "typed.py").write_text(TYPED_USE)
     run(sys.executable, "-m", "mypy", "--strict", "--python-executable", python, "typed.py", cwd=tmp_path)
