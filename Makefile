@@ -29,7 +29,8 @@ test-oldest: $(VENV)/has-test $(VENV)/oldest
 test-floors: $(VENV)/has-test $(VENV)/floors
 	PYTHONPATH=$(abspath $(VENV)/floors) $(PYTEST) gevent $(QUIET) tests/adapters tests/metrics tests/frameworks \
 		tests/drivers/test_postgresql.py tests/drivers/test_redis.py tests/drivers/test_redis_pipelining.py \
-		tests/twins/test_callables.py tests/twins/test_django_orm.py tests/twins/test_sqlalchemy_pool.py
+		tests/twins/test_callables.py tests/twins/test_django_orm.py tests/twins/test_sqlalchemy_pool.py \
+		tests/twins/test_celery_broker.py
 	PYTHONPATH=$(abspath $(VENV)/floors) $(PYTEST) eventlet $(QUIET) tests/core/test_lending.py tests/twins/test_callables.py
 
 lint: $(VENV)/has-test $(VENV)/has-lint

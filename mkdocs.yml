@@ -26,8 +26,9 @@ plugins:
             filters: ["!^_"]
 nav:
   - index.md
-  - Using it: [pymongo.md, keys.md, leases.md, settings.md, sizing.md, tenants.md, outages.md, direct.md, batching.md, metrics.md, tracing.md, testing.md]
-  - Frameworks: [django.md, sqlalchemy.md, celery.md, wsgi.md, patching.md, libraries.md]
-  - Other clients: [redis.md, sql.md, extending.md]
+  - Databases: [pymongo.md, libraries.md, redis.md, sql.md, leases.md]
+  - Frameworks: [django.md, sqlalchemy.md, celery.md, wsgi.md, patching.md]
+  - Running it:
+      [troubleshooting.md, settings.md, sizing.md, tenants.md, keys.md, outages.md, metrics.md, tracing.md, direct.md, batching.md, testing.md]
   - Evidence: [promises.md, conformance.md, benchmarks.md]
-  - Reference: [api.md, architecture.md]
+  - Reference: [api.md, extending.md, architecture.md]

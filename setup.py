@@ -24,7 +24,7 @@ setup(
         "opentelemetry": ["opentelemetry-api>=1.30"],
         "postgresql": ["psycopg>=3.2.4,<4"],
         "prometheus": ["prometheus-client>=0.20"],
-        "redis": ["redis>=5.2,<9"],
+        "redis": ["redis>=5.2.1,<9"],
         "sqlalchemy": ["sqlalchemy>=2.0,<2.2"],
         "demo": ["py-rattler"],
         "test": [
