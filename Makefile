@@ -11,8 +11,9 @@ SUITES = test-gevent test-eventlet test-programs test-threads test-oldest test-f
 demo: $(VENV)/has-demo
 	$(BIN)/python -m examples.demo
 
+# Three at once on two cores, because the suites spend much of their time waiting for servers.
 test: $(VENV)/has-test $(VENV)/oldest $(VENV)/floors
-	$(MAKE) --no-print-directory --keep-going -j2 $(SUITES)
+	$(MAKE) --no-print-directory --keep-going --output-sync=target -j3 $(SUITES)
 
 test-gevent test-eventlet: test-%: $(VENV)/has-test
 	$(PYTEST) $* $(QUIET) $(EVERYWHERE) tests/mongo tests/servers tests/batch
