@@ -117,6 +117,64 @@ def test_a_current_connection_that_died_inside_transaction_is_replaced_after_it(
     assert table.rows() == [2]
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "SELECT pg_advisory_lock(1)",
+        "SET search_path = tenant",
+        "SELECT 1; /* why */ -- and how\n set\nrole postgres",
+        "SELECT set_config('app.tenant', '7', false)",
+        "LISTEN news",
+        "CREATE TEMPORARY TABLE orders ()",
+        {"autocommit": True},
+        {"isolation_level": psycopg.IsolationLevel.SERIALIZABLE},
+    ],
+    ids=str,
+)
+def test_a_current_connection_that_its_holder_has_changed_stays_dead_as_psycopgs_does(postgres, postgres_admin, change):
+    pool = greenpool.get_pool(postgres.url, max_size=1)
+    with greenpool.scope(), psycopg.connect(postgres.url) as plain:
+        for client in (plain, pool.client):
+            if isinstance(change, str):
+                client.execute(change)
+                client.commit()
+            else:
+                setattr(client, *next(iter(change.items())))
+            kill(postgres_admin, [plain if client is plain else pool.current()])
+            for _ in range(2):
+                with pytest.raises(psycopg.OperationalError):
+                    client.execute("SELECT 1")
+        pool.release()
+        assert run(pool.client, "SELECT 1") == 1
+
+
+def test_what_needs_no_session_does_not_keep_current_from_being_replaced(postgres, postgres_admin, table):
+    def prepare(connection):
+        connection.execute("SET work_mem = '7MB'")
+
+    pool = greenpool.get_pool(postgres.url, max_size=1, configure=prepare, reset=prepare)
+    with pool.lease() as earlier:
+        earlier.execute("LISTEN news")
+    with greenpool.scope():
+        for _ in range(2):
+            pool.client.execute(f"SET  LOCAL work_mem = 99; UPDATE {table}\nSET n = 1; SELECT pg_advisory_xact_lock(1)")
+            pool.client.commit()
+            kill(postgres_admin, [pool.current()])
+            assert run(pool.client, "SHOW work_mem") == "7MB"
+
+
+def test_a_current_connection_is_not_replaced_in_the_middle_of_a_pipeline(postgres, postgres_admin, table):
+    pool = greenpool.get_pool(postgres.url)
+    with greenpool.scope(), pytest.raises(psycopg.OperationalError), pool.client.pipeline():
+        pool.client.execute(f"INSERT INTO {table} VALUES (1)")
+        kill(postgres_admin, [pool.current()])
+        with pytest.raises(psycopg.OperationalError):
+            pool.client.execute("SELECT 1").fetchone()
+        pool.client.execute(f"INSERT INTO {table} VALUES (2)")
+        pool.client.commit()
+    assert table.rows() == []
+
+
 def test_a_notification_does_not_cost_current_its_connection(postgres, postgres_admin, name):
     pool = greenpool.get_pool(postgres.url, autocommit=True)
     with greenpool.scope():

@@ -14,12 +14,14 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import psycopg
 from psycopg import errors, pq
+from psycopg._preparing import PrepareManager
 from psycopg.abc import PQGen, PQGenConn
 from psycopg.adapt import AdaptersMap
 
 from greenpool.drivers.credentials import Login
 from greenpool.drivers.hanging_up import input_poller, wake_reader
 from greenpool.drivers.postgresql import waiting
+from greenpool.drivers.postgresql.session import changes_session
 from greenpool.runtime import monotonic
 from greenpool.settings import UNLIMITED
 
@@ -57,7 +59,18 @@ class Origin(NamedTuple):
     grace: float  # how long it serves once its generation is superseded
 
 
+class _Statements(PrepareManager):
+    """psycopg shows it each statement that is executed, whatever the cursor's class."""
+
+    changed_session = False
+
+    def maybe_add_to_cache(self, query: Any, prep: Any, name: bytes) -> Any:
+        self.changed_session = self.changed_session or changes_session(query.query)
+        return super().maybe_add_to_cache(query, prep, name)
+
+
 class PooledConnection(psycopg.Connection[Any]):
+    _prepared: _Statements
     in_block = False  # a `with pool.lease()` block is in charge of the transaction
     abandoned = False  # the transaction must be rolled back before anything else is sent
     has_work = False  # a statement has succeeded in a transaction whose end the holder has not seen
@@ -83,6 +96,7 @@ class PooledConnection(psycopg.Connection[Any]):
         return client
 
     def _set_up(self) -> None:
+        self._prepared.__class__ = _Statements
         self._poll = input_poller([self.pgconn.socket])
 
     @classmethod
@@ -100,6 +114,19 @@ class PooledConnection(psycopg.Connection[Any]):
         self._usual_adapters = self.adapters
         self._usual = _peek(self)
         self._hand_out_copies()
+        self.change_holder()
+
+    def change_holder(self) -> None:
+        self._prepared.changed_session = False
+
+    def has_own_session(self) -> bool:
+        """Whether its holder has left something on the server, such as a setting or a lock."""
+        return self._prepared.changed_session
+
+    def is_replaceable(self) -> bool:
+        """Whether a new connection would serve its holder as well."""
+        in_use = self.has_work or self._num_transactions or self.is_occupied()
+        return not (in_use or self.has_own_session()) and _peek(self) == self._usual
 
     def restore(self) -> None:
         if _peek(self) != self._usual:

@@ -57,15 +57,15 @@ class PostgresDriver:
         return self._connector.is_current(client) and self._answers(client)
 
     def is_lost(self, client: PooledConnection) -> bool:
-        if client.has_work or client.in_own_transaction():
-            return False  # the holder must learn that its transaction is gone
-        if client.pgconn.transaction_status != IDLE:
-            lost = client.broken
-        else:
-            lost = self._is_doubtful(client) and not client.is_occupied() and not self._answers(client)
-        if lost:
-            log.warning("the PostgreSQL connection of current() is replaced, and its session's state is lost")
-        return lost
+        is_idle = client.pgconn.transaction_status == IDLE
+        if not (self._is_doubtful(client) if is_idle else client.broken):
+            return False
+        if not client.is_replaceable():
+            return False  # the holder must learn that its transaction or its session is gone
+        if is_idle and self._answers(client):
+            return False
+        log.warning("the PostgreSQL connection of current() was lost between transactions, and is replaced")
+        return True
 
     def _is_doubtful(self, client: PooledConnection) -> bool:
         return client.doubts != self._doubts or client.has_input()
@@ -119,6 +119,7 @@ class PostgresDriver:
             usual, client.autocommit = client.autocommit, True
             self._reset(client)
             client.autocommit = usual  # it raises if the hook left a transaction open
+        client.change_holder()
         return True
 
     def close(self, client: PooledConnection) -> None:

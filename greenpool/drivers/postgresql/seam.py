@@ -12,7 +12,11 @@ _USES = {
         Connection._start_query() Connection._should_cancel() Connection.wait(gen, interval, ...)
         Connection.cancel_safe(timeout) Connection.transaction(savepoint_name, force_rollback)
     """,
-    "psycopg._preparing": "PrepareManager.prepare_threshold PrepareManager.prepared_max",
+    "psycopg._preparing": """
+        PrepareManager.prepare_threshold PrepareManager.prepared_max
+        PrepareManager.maybe_add_to_cache(query, prep, name)
+    """,
+    "psycopg._queries": "PostgresQuery.query",
     "psycopg.adapt": "AdaptersMap._loaders AdaptersMap._dumpers AdaptersMap._dumpers_by_oid",
     "psycopg.errors": "finish_pgconn(pgconn)",
     "psycopg.generators": "execute",
