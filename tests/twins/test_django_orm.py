@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import threading
 
+import greenlet
 import psycopg
 import pytest
 from django.core.exceptions import ImproperlyConfigured
@@ -229,3 +230,62 @@ def test_with_no_pool_option_there_is_no_limit(database):
 def test_a_bad_isolation_level_is_a_configuration_error(database):
     with pytest.raises(ImproperlyConfigured, match=r"isolation.level"):
         database(None, {"isolation_level": 99}).rows()
+
+
+@pytest.mark.parametrize(
+    ("change", "question"),
+    [
+        ("SET work_mem = '77MB'", "SELECT current_setting('work_mem') = '77MB'"),
+        ("CREATE TEMP TABLE scratch ()", "SELECT to_regclass('scratch') IS NOT NULL"),
+        ("SELECT pg_advisory_lock(7)", "SELECT pg_advisory_unlock(7)"),
+    ],
+)
+def test_with_no_pool_option_a_session_ends_with_its_request(database, change, question):
+    db = database(None)
+    with request():
+        db.ask(change)
+    with request():
+        assert not db.ask(question)
+
+
+def test_with_no_pool_option_conn_max_age_keeps_a_session_for_its_own_thread(database):
+    db = database(None, CONN_MAX_AGE=None)
+    with request():
+        assert db.ask("SELECT pg_try_advisory_lock(8)")
+    assert not Task(lambda: (db.ask("SELECT pg_try_advisory_lock(8)"), db.connection.close())).result()[0]
+    with request():
+        assert db.ask("SELECT pg_advisory_unlock(8)")
+
+
+def test_with_no_pool_option_conn_max_age_keeps_uncommitted_work(database):
+    db = database(None, CONN_MAX_AGE=None, AUTOCOMMIT=False)
+    db.numbers.create(n=1)
+    db.connection.close_if_unusable_or_obsolete()
+    transaction.commit(db.alias)
+    assert database().rows() == [1]
+
+
+def test_a_wrapper_that_was_shared_for_a_while_keeps_its_transaction(database):
+    db, connected, may_end = database(), threading.Event(), threading.Event()
+    wrapper = db.connection
+    wrapper.inc_thread_sharing()
+    helper = Task(lambda: (wrapper.ensure_connection(), connected.set(), may_end.wait()))
+    connected.wait()
+    wrapper.dec_thread_sharing()
+    with transaction.atomic(db.alias):
+        db.numbers.create(n=1)
+        may_end.set()
+        helper.result()
+        threading.Event().wait(0.3)
+        db.numbers.create(n=2)
+    assert db.rows() == [1, 2]
+
+
+def test_a_bare_greenlet_that_connected_and_ended_costs_its_thread_no_transaction(database):
+    db = database()
+    greenlet.greenlet(db.rows).switch()
+    with transaction.atomic(db.alias):
+        db.numbers.create(n=1)
+        threading.Event().wait(0.3)
+        db.numbers.create(n=2)
+    assert db.rows() == [1, 2]

@@ -14,15 +14,15 @@ import psycopg
 from django.core.exceptions import ImproperlyConfigured
 from django.db.backends.base.base import NO_DB_ALIAS, BaseDatabaseWrapper
 from django.db.backends.postgresql import base, creation
+from greenlet import getcurrent
 from psycopg import IsolationLevel, sql
 
 from greenpool import Pool, PoolClosed, PoolFull, PoolTimeout, get_pool
 from greenpool.adapters.django.postgresql.options import read_pool_options
 from greenpool.drivers import seams
+from greenpool.drivers.postgresql.connection import PooledConnection as Connection
 from greenpool.frameworks import Loan
 from greenpool.runtime import check_fork, process_id
-
-Connection = psycopg.Connection[Any]
 
 _USES = {
     "django.db.backends.postgresql.base": """
@@ -157,10 +157,15 @@ class DatabaseWrapper(base.DatabaseWrapper):  # type: ignore[misc]
         self.isolation_level = entry.isolation_level
         self._pid = process_id()
         try:
-            self._loan = loan = entry.pool.checkout(None, self._on_abandon)
+            self._loan = loan = entry.pool.checkout(None, self._on_abandon if self._ends_with_caller() else None)
         except (PoolTimeout, PoolFull, PoolClosed) as error:
             raise psycopg.OperationalError(str(error)) from error
         return loan.client
+
+    def _ends_with_caller(self) -> bool:
+        """Not if it is borrowed from another thread, or if all the greenlets of an unpatched thread have it."""
+        caller = getcurrent()
+        return bool(self._thread_ident == (_thread.get_ident() if caller.parent is None else id(caller)))
 
     def init_connection_state(self) -> None:
         """A pooled connection was set up when it was opened."""
@@ -198,7 +203,7 @@ class DatabaseWrapper(base.DatabaseWrapper):  # type: ignore[misc]
             super().validate_thread_sharing()
 
     def _disown(self) -> None:
-        """In a forked child. A transaction that was open stays the parent's."""
+        """In a forked child, or once its greenlet has ended. What is left of an open `atomic` block fails."""
         in_transaction = self.in_atomic_block
         self._close()
         self.run_on_commit = []
@@ -219,8 +224,9 @@ class DatabaseWrapper(base.DatabaseWrapper):  # type: ignore[misc]
             super().close_if_health_check_failed()
 
     def close_if_unusable_or_obsolete(self) -> None:
-        """Django calls it before and after each request. `CONN_MAX_AGE` only spares an iterator that is under way."""
-        if self._loan is not None and not self._is_iterating():
+        """Django calls it before and after each request. `CONN_MAX_AGE` only spares what cannot be passed on."""
+        loan = self._loan
+        if loan is not None and not (self._is_private(loan.client) or (loan.client.has_work and self._has_no_pool())):
             self.close()
         elif self.connection is not None:
             super().close_if_unusable_or_obsolete()
@@ -239,11 +245,17 @@ class DatabaseWrapper(base.DatabaseWrapper):  # type: ignore[misc]
             super()._close()
             return
         self.connection = self._loan = None
-        # An iterator that is left half-way would go on to fetch, or close its cursor, under the next holder.
-        stale, self._server_cursors = self._is_iterating(), ()
+        stale, self._server_cursors = self._is_private(loan.client), ()
         loan.release(False, stale)
 
-    def _is_iterating(self) -> bool:
+    def _has_no_pool(self) -> bool:
+        """Whether Django's own backend would never give a connection to anybody else."""
+        return not self.settings_dict["OPTIONS"].get("pool")
+
+    def _is_private(self, connection: Connection) -> bool:
+        if connection.has_own_session() and self._has_no_pool():
+            return True
+        # An iterator that is left half-way would go on to fetch, or close its cursor, under the next holder.
         return bool(self._server_cursors) and not all(cursor.closed for cursor in self._server_cursors)
 
 
@@ -251,7 +263,7 @@ def _abandon(reference: weakref.ref[DatabaseWrapper]) -> None:
     """Django lets no other greenlet use the wrapper, unless it was told to."""
     wrapper = reference()
     if wrapper is not None and wrapper._loan is not None and not wrapper.allow_thread_sharing:
-        wrapper._close()
+        wrapper._disown()
 
 
 def _copy(options: Mapping[str, Any]) -> dict[str, Any]:
