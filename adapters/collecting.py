@@ -18,10 +18,8 @@ class _Collector:
         self._runs = 0
         self._rested_at = 0.0
 
-    def collect_after(self, ended: greenlet | None, is_freed: Callable[[], bool]) -> None:
+    def collect_unless(self, is_freed: Callable[[], bool]) -> None:
         """Run the collector once, unless `is_freed()` first. Callers who come together share one run."""
-        if not is_freed():
-            _drop_locals(_last_exception(ended))
         runs = self._runs
         while not is_freed() and runs == self._runs:
             if (started := monotonic()) < self._rested_at:
@@ -32,7 +30,7 @@ class _Collector:
             self._rested_at = started + (monotonic() - started) * _REST
 
 
-collect_after = _Collector().collect_after
+collect_unless = _Collector().collect_unless
 
 
 def _last_exception(ended: Any) -> object:
@@ -47,9 +45,12 @@ def _last_exception(ended: Any) -> object:
     return None
 
 
-def _drop_locals(error: object) -> None:
-    """Whoever keeps the greenlet keeps its exception, and so the variables of each function that it left."""
-    seen = set()
+def drop_locals(ended: greenlet | None) -> bool:
+    """Whoever keeps the greenlet keeps its exception, and so the variables of each function that it left.
+
+    Returns whether there was an exception.
+    """
+    error, seen = _last_exception(ended), set()
     while isinstance(error, BaseException) and id(error) not in seen:
         seen.add(id(error))
         for frame, _ in walk_tb(error.__traceback__):
@@ -60,3 +61,4 @@ def _drop_locals(error: object) -> None:
                 except RuntimeError:
                     continue  # it is still running
         error = error.__cause__ or error.__context__
+    return bool(seen)

@@ -22,7 +22,7 @@ from sqlalchemy.pool import ConnectionPoolEntry, PoolProxiedConnection
 from sqlalchemy.pool.base import _ConnectionFairy, _ConnectionRecord, reset_commit, reset_rollback
 
 from greenpool import Pool, PoolClosed, PoolFull, PoolTimeout, get_pool
-from greenpool.adapters.collecting import collect_after
+from greenpool.adapters.collecting import collect_unless, drop_locals
 from greenpool.drivers import seams
 from greenpool.frameworks import Loan
 from greenpool.runtime import check_fork, current_hub, current_state, find_sockets, monotonic, poll, process_id
@@ -43,7 +43,9 @@ seams.require("SQLAlchemy", sqlalchemy.__version__, "2.0", "2.1", _USES)
 Number = float | str | timedelta | None
 
 _TIME_TO_OPEN = 1.0  # QueuePool's timeout bounds only a wait for a full pool, so a place that is free gets this long
-_HAND_OVER = 1.0  # how long a connection may outlive its greenlet, while nobody waits, before it is looked for
+# How long a connection may outlive its greenlet before it is looked for. Each search that finds nothing doubles it.
+_SHORTEST_GRACE, _LONGEST_GRACE = 0.05, 10.0
+_STARVED = 0.2  # how long callers wait before a dead greenlet's traceback must give way to them
 
 
 class FairPoolTimeout(exc.TimeoutError, PoolTimeout):
@@ -129,6 +131,8 @@ class FairPool(sqlalchemy.Pool):
         taker = ref(getcurrent())
         timeout = _TIME_TO_OPEN if self._is_impatient and driver.callers < self._settings.max_size else None
         driver.callers += 1
+        if driver.outliving and driver.is_short():
+            current_hub().spawn(driver.relieve)
         try:
             loan = pool.checkout(timeout, partial(driver.recover, taker))
         except BaseException as error:
@@ -196,6 +200,8 @@ class _Driver:
         self.pid, self.size = process_id(), owner._size
         self.records: set[_Record] = set()
         self.callers = 0  # those who hold a record or wait for one
+        self.outliving: list[ref[greenlet]] = []  # ended greenlets whose connections something still refers to
+        self._grace = _SHORTEST_GRACE
         self.in_process = self.is_psycopg = False
 
     def connect(self) -> _Record:
@@ -241,12 +247,30 @@ class _Driver:
 
     def recover(self, taker: ref[greenlet]) -> None:
         """It may have handed its connection on, so only the collector can tell whether that is lost."""
+        is_back = partial(self._is_back, taker)
+        if poll(current_hub(), is_back, monotonic() + self._grace):
+            return
+        collect_unless(is_back)
+        if not is_back():
+            self._grace = min(self._grace * 2, _LONGEST_GRACE)
+            self.outliving = [each for each in (*self.outliving, taker) if not self._is_back(each)]
+            self.relieve()
 
-        def is_back() -> bool:
-            return not any(record.taker is taker for record in list(self.records))
+    def relieve(self) -> None:
+        """The last resort, for error trackers and debuggers read the variables in a traceback."""
+        if poll(current_hub(), lambda: not (self.outliving and self.is_short()), monotonic() + _STARVED):
+            return
+        outliving, self.outliving = self.outliving, []
+        cleared = [each for each in outliving if not self._is_back(each) and drop_locals(each())]
+        collect_unless(lambda: all(map(self._is_back, cleared)))
+        if any(map(self._is_back, cleared)):
+            self._grace = _SHORTEST_GRACE
 
-        poll(current_hub(), lambda: is_back() or self.callers > len(self.records), monotonic() + _HAND_OVER)
-        collect_after(taker(), is_back)
+    def is_short(self) -> bool:
+        return self.callers > len(self.records)
+
+    def _is_back(self, taker: ref[greenlet]) -> bool:
+        return not any(record.taker is taker for record in list(self.records))
 
 
 class _Record(_ConnectionRecord):
@@ -266,9 +290,13 @@ class _Record(_ConnectionRecord):
             driver.callers -= 1
             if broken or is_overflow:
                 driver.records.discard(self)
-            elif driver.in_process:
+            elif driver.in_process or (loan.interrupted and self._has_no_reply_unread()):
                 loan.vouch()
             loan.release(broken, is_overflow)
+
+    def _has_no_reply_unread(self) -> bool:
+        # A pool that was made by hand has no dialect to say that it is SQLite's.
+        return self.is_idle() or type(self.dbapi_connection).__module__ == "sqlite3"
 
     def is_idle(self) -> bool:
         """Whether psycopg knows that there is nothing to roll back."""

@@ -1,9 +1,11 @@
 """Each scenario has the same outcome on QueuePool and on FairPool."""
 
+import contextlib
 import contextvars
 import gc
 import sqlite3
 import threading
+import traceback
 
 import flask
 import flask_sqlalchemy
@@ -14,7 +16,7 @@ from sqlalchemy import event, exc, orm, text
 from tests.frameworks import engines
 from tests.frameworks.engines import POOLS, ask, backend
 from tests.frameworks.support import ECHO, all_at_once, sessions, terminate, until_sleeping
-from tests.support import Interruption, Task, Timeout, eventually, green, pause, run_all
+from tests.support import Interruption, Task, Timeout, eventually, green, pause, run_all, spawn_linked
 from tools.servers import HOST, free_port
 
 create = engines.create
@@ -311,3 +313,49 @@ def test_flask_sqlalchemy(poolclass, postgres, table):
     with app.app_context():
         assert (type(db.engine.pool), db.engine.pool.checkedin()) == (poolclass, 1)
         db.engine.dispose()
+
+
+@green
+def test_an_error_tracker_finds_the_locals_of_a_greenlet_that_used_its_parents_session(create):
+    engine, errors = create(pool_size=2, max_overflow=0), []
+
+    def fail(order):
+        session.execute(text("SELECT 1"))
+        errors.append(KeyError())
+        raise errors[0]
+
+    with orm.Session(engine) as session:
+        kept = spawn_linked(lambda: fail("tea"))
+        eventually(lambda: kept.dead)
+        backend(engine)
+        pause(1.2)
+    assert list(traceback.walk_tb(errors[0].__traceback__))[-1][0].f_locals.get("order") == "tea"
+
+
+@green
+def test_sessions_that_outlive_their_greenlets_cause_few_collections(create, monkeypatch):
+    engine, collections = create(**ONE), []
+    monkeypatch.setattr(gc, "collect", lambda: collections.append(None))
+
+    def serve(_):
+        with orm.Session(engine) as session:
+            Task(session.execute, text("SELECT 1")).result()
+            pause(0.06)
+
+    run_all(15, serve)
+    assert len(collections) < 8
+
+
+def test_a_connection_that_another_greenlet_closes_is_used_again(create):
+    engine = create("psycopg", **ONE)
+    with Task(engine.connect).result() as connection:
+        first = ask(connection, "SELECT pg_backend_pid()")
+    assert backend(engine) == first
+
+
+def test_a_database_in_memory_survives_a_close_by_another_greenlet(poolclass):
+    pool = poolclass(lambda: sqlite3.connect(":memory:", check_same_thread=False), pool_size=1, max_overflow=0)
+    with contextlib.closing(Task(pool.connect).result()) as connection:
+        connection.cursor().execute("CREATE TABLE numbers AS SELECT 7")
+    with contextlib.closing(pool.connect()) as connection:
+        assert connection.cursor().execute("SELECT * FROM numbers").fetchall() == [(7,)]
