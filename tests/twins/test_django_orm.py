@@ -15,7 +15,7 @@ from django.test import override_settings
 from tests.frameworks import django_site
 from tests.frameworks.django_site import ENGINES, request
 from tests.frameworks.support import all_at_once, listening, sessions, terminate
-from tests.support import Task, eventually, run_all
+from tests.support import GREEN, Task, eventually, run_all
 
 database = django_site.database
 ONE = {"min_size": 1, "max_size": 1}
@@ -281,7 +281,8 @@ def test_a_wrapper_that_was_shared_for_a_while_keeps_its_transaction(database):
     assert db.rows() == [1, 2]
 
 
-def test_a_bare_greenlet_that_connected_and_ended_costs_its_thread_no_transaction(database):
+@pytest.mark.skipif(GREEN, reason="in a patched process, each greenlet has its own wrapper")
+def test_the_greenlets_of_an_unpatched_thread_share_its_transaction(database):
     db = database()
     greenlet.greenlet(db.rows).switch()
     with transaction.atomic(db.alias):
