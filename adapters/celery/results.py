@@ -20,9 +20,11 @@ import greenpool
 from greenpool.adapters.celery import subscriptions
 from greenpool.adapters.celery.consumer import ResultConsumer
 from greenpool.drivers.redis import ConnectionPool, Redis
-from greenpool.settings import UNLIMITED
+from greenpool.runtime import current_hub
+from greenpool.settings import UNLIMITED, StallTimeout
 
 MAX_SIZE = 30
+PATIENCE = StallTimeout(1)  # for a place under the cap, before the subscriptions' socket is opened beyond it
 
 # Celery reads a result before it stores one, so as never to replace a success. If there is none, one command does both.
 _STORE_IF_NEW = """
@@ -44,7 +46,9 @@ class Connections:
         self._client: redis.Redis | None = None
         self._listening: greenpool.Pool[AbstractConnection] | None = None
         self.runs_scripts = True
-        self.subscriptions = subscriptions.Subscriptions(self._listening_pool)
+        self.subscriptions = subscriptions.Subscriptions(
+            self._listening_pool, lambda: subscriber(self.client().connection_pool)
+        )
 
     def client(self) -> redis.Redis:
         if self._client is None or greenpool.get_pool(self._client).closed:
@@ -68,6 +72,7 @@ class Connections:
                 commands=self.client().connection_pool,
                 close=methodcaller("disconnect"),
                 max_size=None,  # each hub takes one
+                acquire_timeout=PATIENCE,
                 suffix=self._options.get("suffix"),
                 persistent=False,
             )
@@ -153,8 +158,8 @@ class RedisBackend(celery_redis.RedisBackend):  # type: ignore[misc]
                     return result
             except redis.ResponseError:
                 self.connections.runs_scripts = False
-            except (redis.ConnectionError, redis.TimeoutError, EncodeError):
-                pass  # Celery's way decides whether to retry
+            except (redis.RedisError, EncodeError, *self.connection_errors):
+                pass  # Celery's way decides whether to retry, and takes a timedelta for `expires`
         return super()._store_result(task_id, result, state, traceback, request, **kwargs)
 
     def _stores_as_celery_does(self) -> bool:
@@ -162,7 +167,8 @@ class RedisBackend(celery_redis.RedisBackend):  # type: ignore[misc]
         return _are_celerys(self.plain._store_result, self._set_with_state, self.set, self._set)
 
     def add_pending_result(self, result: AsyncResult, weak: bool = False, start_drainer: bool = True) -> AsyncResult:
-        if not weak:
+        # On threads only a waiter runs callbacks, so nothing needs a result whose backend has gone with its thread.
+        if not weak and current_hub().runtime.cooperative:
             self.result_consumer.inbox.kept[id(result)] = result
         return super().add_pending_result(result, weak, start_drainer)
 

@@ -6,13 +6,14 @@ A background listener alone reads and writes it, so a caller that is killed can 
 import contextlib
 import select
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import redis
 from redis.connection import AbstractConnection
 
-from greenpool import Pool
+from greenpool import Pool, PoolTimeout
+from greenpool.frameworks import max_connections
 from greenpool.runtime import (
     ChangeNotifier,
     HubContext,
@@ -75,8 +76,10 @@ class Subscription:
 class Subscriptions:
     """Finds or starts the calling hub's listener."""
 
-    def __init__(self, get_pool: Callable[[], Pool[AbstractConnection]]) -> None:
-        self._get_pool = get_pool
+    def __init__(
+        self, get_pool: Callable[[], Pool[AbstractConnection]], make_own: Callable[[], AbstractConnection]
+    ) -> None:
+        self._get_pool, self._make_own = get_pool, make_own
         self._listeners: dict[HubContext, Listener] = {}
 
     def add(self, subscription: Subscription) -> None:
@@ -89,7 +92,7 @@ class Subscriptions:
     def _start(self, hub: HubContext) -> "Listener":
         for gone in self._listeners.keys() - all_hubs():
             self._listeners.pop(gone, None)
-        made = Listener(hub, self._get_pool(), on_end=lambda: self._listeners.pop(hub, None))
+        made = Listener(hub, self._get_pool(), self._make_own, on_end=lambda: self._listeners.pop(hub, None))
         try:
             if (listener := self._listeners.setdefault(hub, made)) is made:
                 hub.spawn(made.run)
@@ -138,13 +141,19 @@ class _Alarm:
 
 
 class Listener:
-    """Holds one pooled connection until it fails or nobody is subscribed. It never reconnects."""
+    """Holds one connection until it fails or nobody is subscribed. It never reconnects."""
 
-    def __init__(self, hub: HubContext, pool: Pool[AbstractConnection], on_end: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        hub: HubContext,
+        pool: Pool[AbstractConnection],
+        make_own: Callable[[], AbstractConnection],
+        on_end: Callable[[], object],
+    ) -> None:
         self.error: Exception | None = None  # why it takes no more subscriptions
         self.changed: deque[Subscription] = deque()  # those added or cancelled since the last write
         self.progress = ChangeNotifier(hub)
-        self.pool, self._on_end, self._pid = pool, on_end, process_id()
+        self.pool, self._make_own, self._on_end, self._pid = pool, make_own, on_end, process_id()
         self._lock, self._alarm = thread.RLock(), _Alarm()
         self._channels: dict[bytes, _Channel] = {}
         self._unanswered: deque[_Channel | None] = deque()
@@ -171,16 +180,29 @@ class Listener:
     def run(self) -> None:
         error: Exception = redis.ConnectionError(_INTERRUPTED)
         try:
-            checkout = self.pool.checkout()
-            try:
-                self._serve(checkout.client)
-            finally:
-                checkout.release(broken=self.error is None)
+            with self._connection() as connection:
+                self._serve(connection)
         except Exception as failure:
             error = failure
         finally:
             if self._pid == process_id():
                 self.fail(error)
+
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[AbstractConnection]:
+        """Beyond the cap if need be: its subscribers may hold every place, and they need one for their commands."""
+        loan = None
+        if self.pool.stats().in_use + 1 < max_connections():
+            with contextlib.suppress(PoolTimeout):
+                loan = self.pool.checkout()
+        connection = self._make_own() if loan is None else loan.client
+        try:
+            yield connection
+        finally:
+            if loan is None:
+                connection.disconnect()  # type: ignore[no-untyped-call]
+            else:
+                loan.release(broken=self.error is None)
 
     def _end(self, error: Exception) -> None:
         with self._lock:

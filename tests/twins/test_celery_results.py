@@ -4,6 +4,7 @@ The tests store the results themselves, so that they choose the moment. tests/pr
 """
 
 import contextlib
+import datetime
 import gc
 import io
 import pickle
@@ -113,6 +114,19 @@ def test_a_result_that_is_dropped_ends_its_subscription(twins):
         return eventually(lambda: side.admin.pubsub_numsub(channel)[0][1] == 0)
 
     assert twins(scenario)
+
+
+def test_a_group_that_a_thread_only_looked_at_leaves_no_subscription(ours):
+    side = ours()
+    member = side.app.AsyncResult(side.name)
+
+    def look():
+        polled = side.app.GroupResult("group", [side.app.AsyncResult(member.id)])
+        return eventually(lambda: side.subscribers(member)) and polled.completed_count()
+
+    assert Task(look).result() == 0
+    side.finish(member, 1)
+    eventually(lambda: gc.collect() >= 0 and not side.subscribers(member))
 
 
 def test_each_waiter_hears_only_its_own_progress(twins):
@@ -228,6 +242,15 @@ def test_a_mock_in_the_place_of_redis_keeps_the_real_one_untouched(twins, target
     assert twins(scenario) == "kept"
 
 
+def test_a_lifetime_that_the_program_assigns_may_be_a_timedelta(twins):
+    def scenario(side):
+        side.app.backend.expires = datetime.timedelta(seconds=1000)
+        side.app.backend.store_result(side.name, 1, "SUCCESS")
+        return round(side.admin.ttl(side.worker.get_key_for_task(side.name)), -2)
+
+    assert twins(scenario) == 1000
+
+
 def test_a_result_that_cannot_be_encoded_raises(twins):
     def scenario(side):
         return outcome_of(side.app.backend.store_result, uuid.uuid4().hex, object(), "SUCCESS")
@@ -310,6 +333,34 @@ def test_callers_give_up_on_a_dead_redis_by_the_retry_policy_and_later_ones_work
 
     errors, value = twins(scenario, fragile, result_backend_transport_options=QUICK_RETRIES)
     assert set(errors) <= {RuntimeError, redis.ConnectionError} and value == 1
+
+
+@pytest.mark.parametrize("cap", [1, 2])
+def test_callers_who_hold_every_place_under_the_cap_send_store_and_read(twins, factory, cap):
+    def scenario(side):
+        def call(number):
+            with pool.lease():
+                everybody.wait(PATIENCE)
+                result = side.task.delay()
+                everybody.wait(PATIENCE)
+                side.app.backend.store_result(result.id, number, "SUCCESS")
+                return result.get(timeout=PATIENCE)
+
+        return run_all(cap, call, PATIENCE)
+
+    greenpool.configure(max_connections=cap)
+    pool, everybody = greenpool.Pool(factory), threading.Barrier(cap)
+    assert twins(scenario) == list(range(cap))
+
+
+def test_a_subscription_leaves_the_only_place_under_the_cap_to_commands(twins):
+    def scenario(side):
+        waiter = side.waiting_for(result := side.task.delay())
+        side.finish(result, 1)
+        return waiter.result()
+
+    greenpool.configure(max_connections=1)
+    assert twins(scenario) == 1
 
 
 def test_a_user_who_may_not_subscribe_is_told_so(twins, redis_server, name):
@@ -466,7 +517,7 @@ def test_a_wait_that_timed_out_is_unsubscribed_with_its_greenlet_but_a_callback_
             result.get(timeout=1e-9)
 
     run_all(2, lambda number: give_up(ids[number].id, number))
-    eventually(lambda: gc.collect() >= 0 and [side.subscribers(each) for each in ids] == [0, 1])
+    eventually(lambda: gc.collect() >= 0 and [side.subscribers(each) for each in ids] == [0, int(GREEN)])
     if GREEN:
         side.finish(ids[1], "called")
         assert eventually(lambda: called) == ["called"]
