@@ -9,6 +9,7 @@ from functools import partial
 from celery import states
 from celery.backends import asynchronous, redis
 from celery.result import AsyncResult, ResultBase, ResultSet
+from redis import TimeoutError as RedisTimeout
 from vine import promise
 
 from greenpool.adapters.celery.subscriptions import Subscription, Subscriptions
@@ -65,7 +66,7 @@ class ResultConsumer(redis.ResultConsumer):  # type: ignore[misc]
         self._shared: Subscriptions = self.backend.connections.subscriptions
         self._handling_in: HubContext | None = None
         self._error: Exception | None = None  # what the background greenlet met, for those who wait
-        self._suspended = False  # the pool was closed, and only a waiter is reason to open it again
+        self._suspended = False  # it has no listener, and only a waiter is reason to try for another
 
     def __del__(self) -> None:
         self.stop()
@@ -91,14 +92,24 @@ class ResultConsumer(redis.ResultConsumer):  # type: ignore[misc]
             self._send(subscriptions, confirmed=False)
 
     def _send(self, subscriptions: list[Subscription], confirmed: bool) -> None:
-        for subscription in subscriptions:
-            self._shared.add(subscription)
+        try:
+            for subscription in subscriptions:
+                self._shared.add(subscription)
+        except RuntimeError:  # no thread can start, as in Python 3.12's atexit hooks, so those who wait poll
+            self._suspended = True
+            return
         for subscription in subscriptions:
             subscription.wait(confirmed)
 
     def _reconnect_pubsub(self) -> None:
         """Celery calls this under its retry policy."""
-        self._catch_up(list(self.inbox.subscriptions.values()))
+        subscriptions = list(self.inbox.subscriptions.values())
+        try:
+            self._catch_up(subscriptions)
+        except RedisTimeout:
+            # The listener gives up early. A command has Celery's own limits, so it outlasts a stall as Celery would.
+            self.backend.mget([self.backend.get_key_for_task("greenpool-probe")])
+            self._catch_up(subscriptions)
 
     def _catch_up(self, subscriptions: list[Subscription]) -> None:
         self._send(subscriptions, confirmed=True)

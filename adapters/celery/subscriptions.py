@@ -83,7 +83,7 @@ class Subscriptions:
         self._listeners: dict[HubContext, Listener] = {}
 
     def add(self, subscription: Subscription) -> None:
-        """Does nothing for one that this hub's listener has already."""
+        """Does nothing for one that this hub's listener has already. Raises `RuntimeError` if no thread can start."""
         check_fork()
         hub = current_hub()
         while not (self._listeners.get(hub) or self._start(hub)).add(subscription):
@@ -95,7 +95,8 @@ class Subscriptions:
         made = Listener(hub, self._get_pool(), self._make_own, on_end=lambda: self._listeners.pop(hub, None))
         try:
             if (listener := self._listeners.setdefault(hub, made)) is made:
-                hub.spawn(made.run)
+                # Where no thread can start, `hub.spawn` would give the housekeeper's to the listener.
+                (hub.spawn if hub.runtime.cooperative else hub.runtime.spawn)(made.run)
         except BaseException:
             if self._listeners.get(hub) is made:
                 made.fail(redis.ConnectionError(_INTERRUPTED))

@@ -180,6 +180,22 @@ def test_a_wait_follows_a_sentinels_failover(pooled):
         assert any(pool.stats().created for pool in pools()) is pooled
 
 
+def test_tasks_are_sent_and_awaited_where_no_thread_can_start(fleet):
+    """As in an atexit hook on Python 3.12."""
+    source = """
+        from greenpool.runtime import current_hub
+
+        def refuse(work):
+            raise RuntimeError("can't create new thread at interpreter shutdown")
+
+        app.backend.client.ping()
+        current_hub().runtime.spawn = refuse
+        late = when_told.delay(signal := f"go-{os.getpid()}")
+        print(json.dumps(late.get(timeout=60, on_interval=lambda: board.set(signal, 1)) == signal))
+    """
+    assert fleet.call(source, runtime="threads") is True
+
+
 def test_an_app_without_redis_needs_no_redis_py():
     run_program(
         """

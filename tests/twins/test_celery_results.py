@@ -363,6 +363,17 @@ def test_a_subscription_leaves_the_only_place_under_the_cap_to_commands(twins):
     assert twins(scenario) == 1
 
 
+def test_a_stall_within_the_socket_timeout_uses_up_no_retries(twins, fragile, monkeypatch):
+    def scenario(side):
+        waiter = side.waiting_for(result := side.task.delay())
+        side.admin.client_pause(2000)
+        side.finish(result, "after")
+        return waiter.result()
+
+    monkeypatch.setattr(subscriptions, "SILENCE", 0.15)
+    assert twins(scenario, fragile, result_backend_transport_options=QUICK_RETRIES) == "after"
+
+
 def test_a_user_who_may_not_subscribe_is_told_so(twins, redis_server, name):
     def scenario(side):
         side.admin.execute_command("ACL", "SETUSER", name, "on", ">secret", "~*", "+@all", "resetchannels")
