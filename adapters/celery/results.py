@@ -79,7 +79,7 @@ class Connections:
         return self._listening
 
 
-def subscriber(commands: ConnectionPool) -> Any:
+def subscriber(commands: redis.ConnectionPool) -> Any:
     """Its listener connects it, so that a failure reaches every subscriber as redis-py's own error."""
     connection = commands.make_connection()
     # Everybody waits behind this one handshake, so a silent one is given up early.
