@@ -34,6 +34,7 @@ class SocketCheckout(Checkout):
     """The connection, as the driver's `connect` made it."""
     in_flight = True  # an operation is under way, so a reply may be unread
     pinned = False
+    _on_orphan: Callable[[], object] | None = None
     rested = 0.0  # when a lease last finished an operation on it
 
     def finish(self, broken: bool) -> None:
@@ -46,10 +47,13 @@ class SocketCheckout(Checkout):
         else:
             self.queue.release(self)
 
-    def pin(self) -> None:
-        """Keep the socket until `finish`, whichever scope or greenlet ends: a cursor or subscription has it."""
-        self.pinned = True
-        if not self.is_lease:
+    def pin(self, on_orphan: Callable[[], object] | None = None) -> None:
+        """Keep the socket until `finish`, whichever scope or greenlet ends: a cursor or subscription has it.
+
+        If its lease, scope or greenlet ends first, the housekeeper calls `on_orphan`, which must not block.
+        """
+        self.pinned, self._on_orphan = True, on_orphan
+        if not self.is_lease and on_orphan is None:
             self._disown()
 
     def spoil(self) -> None:
@@ -66,6 +70,8 @@ class SocketCheckout(Checkout):
     def end(self, interrupted: bool, inline: bool = False) -> None:
         if self.pinned:
             self._disown()
+            if self._on_orphan is not None:
+                self.queue.hub.soon(self._on_orphan)
         else:
             self.broken = self.in_flight and self.waiter is None
             self.queue.take_back(self)

@@ -1,6 +1,7 @@
 """Commands of one turn share a write, and nothing else."""
 
 import contextlib
+import time
 
 import pytest
 import redis
@@ -29,11 +30,11 @@ def writes(monkeypatch):
 
 @contextlib.contextmanager
 def no_place_free(client):
-    """The one connection is taken, and two commands wait for it: those that come now are gathered."""
+    """The one connection is taken, and three commands wait for it: those that come now are gathered."""
     pool = greenpool.get_pool(client)
     with client.client():
-        ahead = [Task(outcome_of, client.ping) for _ in range(2)]
-        until_stats(pool, waiting=2)
+        ahead = [Task(outcome_of, client.ping) for _ in range(3)]
+        until_stats(pool, waiting=3)
         yield pool
     for each in ahead:
         each.result()
@@ -57,8 +58,8 @@ def test_commands_and_transactions_of_one_turn_go_out_in_one_write(redis_server,
         return client.incr(name) if number % 2 else client.pipeline().incr(name).get(name).execute()[0]
 
     assert sorted(run_all(50, caller)) == list(range(1, 51))
-    assert [each.count(b"INCRBY") for each in writes] == [48]  # the first two found nobody to go with
-    assert greenpool.get_pool(client.connection_pool).stats().created <= 3
+    assert [each.count(b"INCRBY") for each in writes] == [47]  # the first three found nobody to go with
+    assert greenpool.get_pool(client.connection_pool).stats().created <= 4
 
 
 def test_a_lone_command_starts_no_greenlet_and_passes_no_turn(redis_server, monkeypatch):
@@ -76,6 +77,8 @@ def test_a_lone_command_starts_no_greenlet_and_passes_no_turn(redis_server, monk
         lambda client, key: client.execute_command(f"BLPOP {key} 0.001"),
         lambda client, key: client.xread({key: 0}, block=1),
         lambda client, key: outcome_of(client.execute_command, "NOSUCH", key),
+        lambda client, key: client.eval("return 1", 1, key),
+        lambda client, key: client.pipeline().eval("return 1", 1, key).execute(),
         lambda client, key: client.set(key, "large" * 10_000),
         lambda client, key: client.pipeline(transaction=False).get(key).blpop(key, 0.001).execute(),
         lambda client, key: client.pipeline(transaction=False).execute_command("MULTI").get(key).execute(),
@@ -102,7 +105,7 @@ def test_a_command_that_is_withdrawn_before_the_write_is_never_sent(redis_server
     client = Redis.from_url(redis_server.url, max_connections=1)
     with no_place_free(client) as pool:
         callers = [Task(client.rpush, name, number) for number in range(4)]
-        until_stats(pool, waiting=3)
+        until_stats(pool, waiting=4)
         for each in callers[:2]:
             assert each.interrupt() is each.join().error
     assert [each.result() for each in callers[2:]] == [1, 2] and redis_admin.lrange(name, 0, -1) == ["2", "3"]
@@ -112,10 +115,10 @@ def test_a_sender_whose_callers_have_all_left_stops_waiting(redis_server, redis_
     client = Redis.from_url(redis_server.url, max_connections=1)
     with no_place_free(client) as pool:
         callers = [Task(client.incr, name) for _ in range(3)]
-        until_stats(pool, waiting=3)
+        until_stats(pool, waiting=4)
         for each in callers:
             each.interrupt()
-        until_stats(pool, waiting=2)
+        until_stats(pool, waiting=3)
     assert client.get(name) is None
 
 
@@ -124,10 +127,36 @@ def test_a_caller_that_is_killed_after_the_write_disturbs_nobody(redis_server, r
     with paused(redis_admin):
         callers = [Task(client.incrby, f"{name}:{number}", number) for number in range(8)]
         eventually(lambda: writes)
-        for each in callers[2:4]:
+        for each in callers[3:5]:
             assert each.interrupt() is each.join().error
-    assert [each.result() for each in callers[4:]] == [4, 5, 6, 7]
+    assert [each.result() for each in callers[5:]] == [5, 6, 7]
     until_stats(greenpool.get_pool(client), in_use=0, closed=0)
+
+
+def test_nobody_waits_for_the_replies_of_callers_who_have_left(writes):
+    def answer(words):
+        if words[0] == "GET":
+            while words[1] == "5" and not callers[-1].error:
+                time.sleep(0.01)
+            return b"$9\r\n" if words[1] == "6" else None  # it never comes whole
+
+    with ScriptedServer(HOST, answer) as server:
+        client = Redis.from_url(f"redis://{HOST}:{server.address[1]}", socket_timeout=None)
+        callers = [Task(client.get, number) for number in range(7)]
+        eventually(lambda: writes)
+        callers[-1].interrupt()
+        assert [each.result() for each in callers[:-1]] == [b"OK"] * 6
+        until_stats(greenpool.get_pool(client), in_use=0)
+
+
+@pytest.mark.parametrize("size", [4, 8])
+def test_a_drain_lets_the_commands_of_its_own_turn_finish(redis_server, name, size):
+    client = Redis.from_url(redis_server.url)
+    for each in [client.client() for _ in range(4)]:
+        each.close()
+    callers = [Task(client.incr, name) for _ in range(size)]
+    Task(greenpool.get_pool(client).close).result()
+    assert sorted(each.result() for each in callers) == list(range(1, size + 1))
 
 
 def test_the_pools_error_reaches_each_caller_once(redis_server):
@@ -135,7 +164,7 @@ def test_the_pools_error_reaches_each_caller_once(redis_server):
     with client.client():
         errors = [each.join().error for each in [Task(client.ping) for _ in range(8)]]
     assert all(isinstance(each, greenpool.PoolTimeout) for each in errors) and len(set(map(id, errors))) == 8
-    assert greenpool.get_pool(client).stats().timeouts == 3
+    assert greenpool.get_pool(client).stats().timeouts == 4
 
 
 @pytest.mark.parametrize("retries", [0, 1])
@@ -145,7 +174,7 @@ def test_a_dropped_connection_is_retried_by_each_callers_own_rule(redis_server, 
     with paused(redis_admin):
         callers = [Task(outcome_of, client.incr, name) for _ in range(8)]
         eventually(
-            lambda: sum(each["name"] == name and "b" in each["flags"] for each in redis_admin.client_list()) == 3
+            lambda: sum(each["name"] == name and "b" in each["flags"] for each in redis_admin.client_list()) == 4
         )
         for each in redis_admin.client_list():
             if each["name"] == name:
@@ -174,7 +203,7 @@ def test_a_signal_in_the_sender_leaves_nobody_waiting(redis_server, monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(Tracked, "read_shared", lambda _: hit_time_limit())
         outcomes = run_all(6, lambda number: outcome_of(client.echo, number))
-    assert {each[0] for each in outcomes[2:]} == {redis.ConnectionError}
+    assert {each[0] for each in outcomes[3:]} == {redis.ConnectionError}
     assert run_all(6, client.echo) == [b"%d" % number for number in range(6)]
 
 
@@ -212,7 +241,7 @@ def test_a_forked_child_sends_none_of_its_parents_gathered_commands(redis_server
         client = greenpool.Redis.from_url(url, max_connections=1)
         with no_place_free(client) as pool:
             callers = [Task(client.incr, key) for _ in range(5)]
-            until_stats(pool, waiting=3)
+            until_stats(pool, waiting=4)
             if not (child := os.fork()):
                 refused = all(isinstance(each.join(10).error, greenpool.PoolClosed) for each in callers)
                 os._exit(not (refused and client.ping()))

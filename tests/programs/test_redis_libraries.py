@@ -107,6 +107,10 @@ RQ = """
 import logging, math, rq
 logging.disable(logging.CRITICAL)
 
+# On any client, a stopping worker can lose a race with its subscriber, and then waits out a minute's sleep.
+run_in_thread = redis.client.PubSub.run_in_thread
+redis.client.PubSub.run_in_thread = lambda self, **options: run_in_thread(self, **options | {"sleep_time": 0.1})
+
 def jobs(client):
     queue = rq.Queue(name, connection=client)
     first, failing = queue.enqueue(math.factorial, 5), queue.enqueue(math.sqrt, -1)

@@ -10,7 +10,7 @@ import redis
 from redis.retry import Retry
 
 from greenpool.drivers.redis import options
-from greenpool.drivers.redis.commands import QUICK
+from greenpool.drivers.redis.commands import STATELESS
 from greenpool.drivers.redis.deferred import DeferredConnection
 from greenpool.drivers.redis.driver import RedisDriver
 from greenpool.drivers.redis.exchange import Exchange
@@ -154,16 +154,16 @@ class Redis(redis.Redis):
         return client
 
     def _execute_command(self, *args: object, **options: object) -> Any:
-        """redis-py's own, less what a quick command has no use for. Tracers wrap the method that calls this one."""
+        """redis-py's own, less what a stateless command has no use for. Tracers wrap the method that calls this one."""
         pool, name = self.connection_pool, args[0]
         is_usual = type(pool) in _OUR_POOLS and type(self).parse_response is _parse_response
-        if not is_usual or self.connection is not None or name not in QUICK or keeps_metrics():
+        if not is_usual or self.connection is not None or name not in STATELESS or keeps_metrics():
             return super()._execute_command(*args, **options)
         lender: Lender = pool.lender  # type: ignore[attr-defined]
         exchange = Exchange(lender, pool)
 
         def attempt() -> object:
-            exchange.send_quick(args, options)
+            exchange.send_stateless(args, options)
             return _parse_response(self, exchange, name, **options)
 
         try:

@@ -14,7 +14,7 @@ from redis.connection import AbstractConnection
 from redis.retry import Retry
 
 from greenpool.drivers.hanging_up import wake_reader
-from greenpool.drivers.redis.commands import ALTERED, EFFECTS, QUICK, STREAMING, Command, blocks_for, name_of
+from greenpool.drivers.redis.commands import ALTERED, EFFECTS, STATELESS, STREAMING, Command, blocks_for, name_of
 from greenpool.drivers.redis.errors import RedisPoolClosed
 from greenpool.multiplex import SocketCheckout
 from greenpool.runtime import INHERITED, monotonic, pristine
@@ -56,12 +56,14 @@ class Tracked(AbstractConnection):
     checkout: SocketCheckout | None = None
     permit: SocketCheckout | None = None  # its right to wait or subscribe
     lender: object = None  # the `ConnectionPool` through which it was borrowed
+    keeper: object = None  # a weak reference to the pipeline or monitor that has it
     owed = 0  # replies
     residue = 0
     changed = False  # this borrower has sent a command that has an effect on the residue
     dropped = False  # it has lost its socket, and with it the count of replies
     stale = False  # it works, but a new one would lead to another server or log in differently
     retired = False
+    reclaimed = False  # from a watching pipeline, which takes a `ConnectionError` for a failed watch
     is_patient = False  # `socket_timeout` is a default, and so does not count the time that a command was told to wait
     has_fallen_back = False  # to RESP2, for a server that knows no HELLO
     opened_at = 0.0
@@ -96,6 +98,8 @@ class Tracked(AbstractConnection):
         # redis-py reconnects in place, which would repeat a parent's write or open a socket that nobody counts.
         if self.pid != os.getpid():
             raise RedisPoolClosed(INHERITED)
+        if self.reclaimed:
+            raise redis.ConnectionError("the pool was full, and the greenlet or scope that called watch() had ended")
         if self.retired:
             raise RedisPoolClosed("this connection was closed with its pool")
         limit = self._handshake_timeout
@@ -173,7 +177,7 @@ class Tracked(AbstractConnection):
 
     def send_command(self, *args: object, **kwargs: object) -> None:
         self.owed += 1
-        if args[0] not in QUICK:
+        if args[0] not in STATELESS:
             self._note(args)
         try:
             super().send_command(*args, **kwargs)
@@ -210,11 +214,15 @@ class Tracked(AbstractConnection):
                 self._blocks_for = 0
         return reply
 
+    def send_counted(self, commands: bytes, count: int) -> None:
+        """Send stateless commands that are packed already. `make_ready` has checked its health."""
+        self.owed += count
+        self.send_packed_command([commands], False)
+
     def send_shared(self, commands: bytes, count: int) -> None:
         """Send several callers' commands. `read_shared` must follow `count` times, and then `end_sharing`."""
-        self.owed += count
         self._errors.held = []
-        self.send_packed_command([commands], False)
+        self.send_counted(commands, count)
 
     def read_shared(self) -> object:
         """The next reply, not decoded, or the error that it is. What this raises is fatal to those behind it."""
@@ -243,7 +251,7 @@ class Tracked(AbstractConnection):
     def _expect(self, commands: list[Command]) -> None:
         self.owed += len(commands)
         for command in commands:
-            if command[0] not in QUICK:
+            if command[0] not in STATELESS:
                 self._note(command)
 
     def _note(self, command: Command) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import redis
 
-from greenpool.drivers.redis.commands import NEED_A_LEASE, QUICK, Command, are_quick, blocks_for, name_of, words_of
+from greenpool.drivers.redis.commands import NEED_A_LEASE, STATELESS, Command, are_quick, blocks_for, name_of, words_of
 from greenpool.drivers.redis.exchange import Exchange
 from greenpool.drivers.redis.lending import Lender
 from greenpool.drivers.redis.pipelining import pack_all
@@ -38,10 +38,13 @@ class DeferredConnection(Exchange):
         self._change: tuple[str, object] | None = None
 
     def send_command(self, *args: object, **kwargs: object) -> None:
-        if args[0] in QUICK:
-            self.send_quick(args, kwargs)
+        if args[0] in STATELESS:
+            self.send_stateless(args, kwargs)
             return
         name = name_of(args)
+        if name in ("WAIT", "WAITAOF") and not self.lender.is_leased():
+            # They count their connection's writes. Without pipelining a caller gets back the one that it just used.
+            self.lender.factory.pipelining = False
         if (name in NEED_A_LEASE or name in _AS_OPTIONS) and not self.lender.is_leased():
             self._plan_change(name, words_of(args)[-1])
         self._connect(blocks_for(name, args) > 0).front.send_command(*args, **kwargs)
@@ -64,7 +67,7 @@ class DeferredConnection(Exchange):
             return
         quick = are_quick(commands)
         traffic = self._company() if quick else None
-        if not (traffic and self._ride(traffic, pack_all(commands, self.lender.factory.sample.encoder), len(commands))):
+        if not (traffic and self._ride(traffic, pack_all(commands, self.lender.factory.sample.encoder), commands)):
             front = self._connect(not quick and any(blocks_for(name_of(each), each) for each in commands)).front
             front.send_packed_command(front.pack_commands(commands), check_health)
 

@@ -35,7 +35,10 @@ class RedisDriver:
         return None
 
     def before_close(self, pool: object, timeout: float) -> None:
-        """Redis needs no goodbye."""
+        """A drain lets commands finish only if they have asked for a connection."""
+        for local in cast(SharedPool[redis.Redis], pool).local_pools().values():
+            if (traffic := cast(RedisLocalPool, local).traffic) is not None and traffic.hub.is_here():
+                traffic.let_gathered_go()
 
     def before_clear(self, pool: object) -> None:
         """Each new connection reads its TLS files by itself."""

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from redis._parsers import Encoder
 
-from greenpool.drivers.gathering import ALONE
-from greenpool.drivers.redis.commands import Command
+from greenpool.drivers.redis.commands import QUICK, Command
 from greenpool.drivers.redis.connection import Tracked
 from greenpool.drivers.redis.errors import RedisPoolClosed
 from greenpool.drivers.redis.lending import Lender
-from greenpool.drivers.redis.pipelining import FEWEST_CALLERS, Request, Traffic, pack
+from greenpool.drivers.redis.pipelining import FEWEST_CALLERS, LARGEST_REQUEST, Request, Traffic, pack
 from greenpool.errors import PoolError, PoolFull, PoolTimeout
 from greenpool.runtime import INHERITED, current_state
 
@@ -21,6 +22,7 @@ class Exchange(Request):
     """
 
     lender: Lender
+    _has_failed = False  # in company. Its retries go alone, or whoever caused that would fail it again.
 
     def __init__(self, lender: Lender, owner: object) -> None:
         self.lender = lender
@@ -34,10 +36,15 @@ class Exchange(Request):
     def legacy_responses(self) -> bool:
         return bool(self.lender.factory.sample.legacy_responses)
 
-    def send_quick(self, command: Command, options: dict[str, object]) -> None:
-        traffic = self._company()
-        if traffic is None or not self._ride(traffic, pack(command, self.lender.factory.sample.encoder), 1):
+    def send_stateless(self, command: Command, options: dict[str, object]) -> None:
+        factory = self.lender.factory
+        packed = pack(command, factory.sample.encoder) if factory.pipelining else None
+        if packed is None:
             self._connect(False).front.send_command(*command, **options)
+            return
+        traffic = self._company() if len(packed) <= LARGEST_REQUEST and command[0] in QUICK else None
+        if traffic is None or not self._ride(traffic, packed, (command,)):
+            self._connect(False).send_counted(packed, 1)
 
     def read_response(self, disable_decoding: bool = False) -> object:
         if self.connection is not None:
@@ -78,25 +85,27 @@ class Exchange(Request):
         elif traffic is not None:
             self._traffic = traffic
             traffic.callers += 1
-        return traffic if traffic is not None and traffic.callers >= FEWEST_CALLERS else None
+        return None if traffic is None or traffic.callers < FEWEST_CALLERS or self._has_failed else traffic
 
-    def _ride(self, traffic: Traffic, packed: bytes | None, count: int) -> bool:
+    def _ride(self, traffic: Traffic, packed: bytes | None, commands: Sequence[Command]) -> bool:
         if packed is None:
             return False
-        self.packed, self.count = packed, count
-        self.replies = replies = []
+        self.packed, self.commands = packed, commands
+        self.replies = []
         outcome = traffic.carry(self)
         if outcome is None:
             self._resp2_fallback = self.carrier.has_fallen_back
-        elif outcome is ALONE:
-            return False
-        else:
-            replies.append(outcome)
+            self.replies.reverse()
+        elif isinstance(outcome, Exception):
+            self._has_failed = True
             if isinstance(outcome, PoolError):
                 self._refusal = outcome
                 self.caller.refusals += isinstance(outcome, PoolTimeout | PoolFull)
-        replies.reverse()
-        return True
+            try:
+                raise outcome
+            finally:
+                del outcome  # or the error and its traceback would keep each other
+        return outcome is None
 
     def _connect(self, waits: bool) -> Tracked:
         try:

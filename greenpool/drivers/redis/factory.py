@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import sys
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from redis.backoff import NoBackoff
 from redis.connection import AbstractConnection
 from redis.credentials import CredentialProvider, UsernamePasswordCredentialProvider
 from redis.retry import Retry
+from redis.utils import HIREDIS_AVAILABLE
 
 from greenpool.drivers.credentials import Credentials, Login
 from greenpool.drivers.redis.connection import Tracked, tracked
@@ -37,9 +39,12 @@ class ConnectionFactory(redis.ConnectionPool):
         self.is_patient = "socket_timeout" not in keywords
         self.dispatcher = keywords.get("event_dispatcher")
         super().__init__(*arguments, connection_class=tracked(target.kind), max_connections=sys.maxsize, **keywords)  # type: ignore[arg-type,misc]
-        is_usual = target.kind in _SHAREABLE and self.cache is None and "command_packer" not in keywords
-        self.pipelining = bool(pipelining) and is_usual
         self.sample = self.make_own()  # it checks the values and packs commands, and is never connected
+        # Some releases of redis-py ignore the encoding when hiredis packs.
+        encoding = codecs.lookup(self.sample.encoder.encoding).name, self.sample.encoder.encoding_errors
+        packs_alike = "command_packer" not in keywords and (not HIREDIS_AVAILABLE or encoding == ("utf-8", "strict"))
+        is_usual = target.kind in _SHAREABLE and self.cache is None and packs_alike
+        self.pipelining = bool(pipelining) and is_usual
 
     def make_own(self) -> AbstractConnection:
         """A connection that nobody counts."""

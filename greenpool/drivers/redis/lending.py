@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from functools import partial
 from typing import cast
 
 import redis
 
 from greenpool.drivers.patching import require_patched
-from greenpool.drivers.redis.commands import STREAMING
+from greenpool.drivers.redis.commands import STREAMING, WATCHING
 from greenpool.drivers.redis.connection import Tracked
 from greenpool.drivers.redis.errors import RedisPoolTimeout
 from greenpool.drivers.redis.factory import ConnectionFactory
 from greenpool.drivers.redis.pipelining import Traffic
-from greenpool.multiplex import Asleep, ConnectionHooks, PoolCore, SharedLocalPool, SharedPool, SocketCheckout
+from greenpool.multiplex import (
+    Asleep,
+    ConnectionHooks,
+    PoolCore,
+    SharedLocalPool,
+    SharedPool,
+    SocketCheckout,
+)
 from greenpool.runtime import GreenletState, HubContext, current_state, monotonic
 from greenpool.settings import UNLIMITED, Settings
 
@@ -35,7 +43,7 @@ class RedisLocalPool(SharedLocalPool):
         super().__init__(core, hub, hooks)
         self.waits = self.add_queue(ConnectionHooks(object, lambda *_: None, permits=True), paused=True)
         self._size_waits()
-        self.traffic = Traffic(hub) if factory.pipelining and hub.thread is not None else None
+        self.traffic = Traffic(hub) if hub.thread is not None else None
 
     def _size_waits(self) -> None:
         leases = self.queue.settings
@@ -53,12 +61,15 @@ class Lender:
 
     def __init__(self, pool: SharedPool[redis.Redis], factory: ConnectionFactory) -> None:
         self.pool, self.factory = pool, factory
+        self._orphans: dict[Tracked, SocketCheckout] = {}  # kept by pipelines whose greenlet or scope has ended
 
     def is_leased(self) -> bool:
         return self.pool.local().permit(current_state()) is not None
 
     def traffic(self, state: GreenletState) -> Traffic | None:
         """None where nothing is pipelined: on plain threads, and in a lease."""
+        if not self.factory.pipelining:
+            return None
         local: RedisLocalPool = self.pool.local()  # type: ignore[assignment]
         return None if state.checkouts and local.permit(state) is not None else local.traffic
 
@@ -95,6 +106,8 @@ class Lender:
     def _borrow(self) -> Tracked:
         first_dead = 0.0
         while True:
+            if self._orphans:
+                self._make_room()
             checkout = self.pool.borrow()
             connection: Tracked = checkout.client
             if not connection.is_open():
@@ -111,6 +124,42 @@ class Lender:
             if held is not None:
                 held.pin()
 
+    def pin_watch(self, connection: Tracked) -> None:
+        """A pipeline may pass to another greenlet, or lie forgotten in a traceback. It is cut only if others wait."""
+
+        def orphaned() -> None:
+            if checkout is not None and connection.checkout is checkout:
+                self._orphans[connection] = checkout
+                if checkout.queue.waiters:
+                    self._make_room()
+
+        if (checkout := connection.checkout) is not None:
+            checkout.pin(orphaned)
+
+    def _make_room(
+        self,
+    ) -> None:
+        local = self.pool.local()
+        queue = local.sockets
+        if queue.idle or (len(queue.slots) < queue.settings.max_size and local.limit.has_room()):
+            return
+        for connection, checkout in list(self._orphans.items()):
+            is_idle = connection.dropped or (connection.residue & WATCHING and not connection.owed)
+            if is_idle and checkout.queue is queue and connection.checkout is checkout:
+                connection.reclaimed = True
+                connection.front.disconnect()
+                self._give_back(connection)
+                return
+
+    def release_with(self, connection: Tracked, keeper: object) -> None:
+        """A monitor has no finalizer, and a pipeline's gives up where `UNWATCH` fails, as it does in the hub."""
+
+        def collected(_: object) -> None:
+            connection.dropped = True  # so that it has no other borrower if that finalizer runs after this
+            self.release(connection)
+
+        connection.keeper = weakref.ref(keeper, collected)
+
     def release(self, connection: Tracked) -> None:
         try:
             if self.factory.dispatcher is not None and connection.checkout is not None:
@@ -122,7 +171,9 @@ class Lender:
         checkout, permit = connection.checkout, connection.permit
         if checkout is None:
             return
-        connection.checkout = connection.permit = connection.lender = None
+        connection.checkout = connection.permit = connection.lender = connection.keeper = None
+        if self._orphans:
+            self._orphans.pop(connection, None)
         connection.changed = False
         unfit = connection.owed != 0 or connection.dropped or connection.wants_reconnect()
         if connection.residue and checkout.is_lease and not connection.residue & STREAMING:
@@ -132,10 +183,6 @@ class Lender:
         checkout.finish(unfit)
         if permit is not None:
             permit.finish(broken=False)
-
-    def take_back(self, connection: Tracked, checkout: SocketCheckout | None) -> None:
-        if connection.checkout is checkout:
-            self.release(connection)
 
     def hang_up(self, lender: object) -> None:
         """Cut the connections that were borrowed through one `ConnectionPool`."""

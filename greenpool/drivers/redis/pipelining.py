@@ -10,25 +10,28 @@ from greenlet import getcurrent
 from redis._parsers import Encoder
 
 from greenpool.drivers.gathering import ALONE, PENDING, Call, Gathering, pass_turn
-from greenpool.drivers.redis.commands import QUICK, Command, text_of
+from greenpool.drivers.redis.commands import READS, STATELESS, Command, text_of
 from greenpool.drivers.redis.connection import Tracked
 from greenpool.drivers.redis.errors import RedisPoolClosed
 from greenpool.runtime import INHERITED, GreenletState, HubContext, copy_exception, log
 
-# Two callers are faster apart: the client works on one's command while the server works on the other's.
-FEWEST_CALLERS = 3
+# A few callers are faster apart: the client works on one's command while another's is on its way.
+FEWEST_CALLERS = 4
 LARGEST_REQUEST = 32 * 1024
+_LARGEST_COPY = 128 * 1024  # above it, redis-py's separate writes cost less than joining the pieces
 _MOST_BYTES = 256 * 1024
 _LEAST_BYTES = _MOST_BYTES // 512
+_HEAVIEST = _MOST_BYTES // 3 + 1
+_MOST_TURNS = 8  # twice what gathering takes
 
 
-_NAMES = {name: b"$%d\r\n%b" % (len(text_of(name)), text_of(name).encode()) for name in {*QUICK, "MULTI", "EXEC"}}
+_NAMES = {name: b"$%d\r\n%b" % (len(text_of(name)), text_of(name).encode()) for name in {*STATELESS, "MULTI", "EXEC"}}
 _LENGTHS = [b"$%d" % size for size in range(1024)]  # formatting them is much of the cost of packing
 
 
 def pack(command: Command, encoder: Encoder) -> bytes | None:
-    """A quick command as redis-py would write it, with fewer calls. None if it is too large to go with others."""
-    pieces, room = [b"*%d" % len(command), _NAMES[command[0]]], LARGEST_REQUEST
+    """A stateless command as redis-py would write it, with fewer calls. None leaves a large or odd one to redis-py."""
+    pieces, room = [b"*%d" % len(command), _NAMES[command[0]]], _LARGEST_COPY
     for word in command[1:]:
         if type(word) is bytes:
             data = word
@@ -36,8 +39,12 @@ def pack(command: Command, encoder: Encoder) -> bytes | None:
             if len(word) > room:
                 return None
             data = word.encode(encoder.encoding, encoder.encoding_errors)
+        elif type(word) is int or type(word) is float:
+            data = repr(word).encode()
+        elif isinstance(word, str):  # such as Django's keys
+            data = word.encode(encoder.encoding, encoder.encoding_errors)
         else:
-            data = bytes(encoder.encode(word))
+            return None
         size = len(data)
         room -= size + 8
         if room < 0:
@@ -72,7 +79,7 @@ class Request(Call):
     lender: Lends
     caller: GreenletState
     packed: bytes
-    count: int
+    commands: Sequence[Command]
     replies: list[object]  # not decoded
     carrier: Tracked  # set with the outcome None
 
@@ -110,6 +117,13 @@ class Traffic:
         if self.hub.forked:
             raise RedisPoolClosed(INHERITED)
         return request.outcome
+
+    def let_gathered_go(self) -> None:
+        """Pass turns until the calls that are gathered now have asked for a connection."""
+        batch = self.open
+        for _ in range(_MOST_TURNS):
+            if batch is not None and self.open is batch:
+                pass_turn(self.hub)
 
     def _gather(self, batch: Batch, request: Request) -> None:
         if len(batch.calls) > 1:
@@ -171,8 +185,12 @@ class Batch(Gathering[Request]):
             if self._sent and not isinstance(error, redis.RedisError):  # a signal handler's, and meant for one at most
                 log.warning("pipelined Redis commands were cut short by %s", type(error).__name__)
                 return
+            was_dropped = self._sent and isinstance(error, redis.ConnectionError)
+            if was_dropped:  # perhaps for the size of all the replies together
+                self._traffic.weight = _HEAVIEST
             for request in list(self.calls):
-                self.answer(request, copy_exception(error))
+                reads_again = was_dropped and all(command[0] in READS for command in request.commands)
+                self.answer(request, ALONE if reads_again else copy_exception(error))
         self._traffic.deliveries += 1
 
     def _exchange(self, connection: Tracked) -> None:
@@ -180,15 +198,18 @@ class Batch(Gathering[Request]):
         if not requests:
             return
         self._sent = True
-        connection.send_shared(b"".join([each.packed for each in requests]), sum([each.count for each in requests]))
+        count = sum([len(each.commands) for each in requests])
+        connection.send_shared(b"".join([each.packed for each in requests]), count)
         read, answer, size = connection.read_shared, self.answer, 0
         for request in requests:
+            if not self.calls:  # the rest have given up, so nothing would end a wait for their replies
+                return
             request.carrier = connection
-            if request.count == 1:
+            if len(request.commands) == 1:
                 request.replies.append(reply := read())
                 if type(reply) is bytes:
                     size += len(reply)
             else:
-                request.replies.extend(read() for _ in range(request.count))
+                request.replies.extend(read() for _ in request.commands)
             answer(request, None)
-        self._traffic.weight = min(max(size // len(requests), _LEAST_BYTES), _MOST_BYTES // 3 + 1)
+        self._traffic.weight = min(max(size // len(requests), _LEAST_BYTES), _HEAVIEST)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import weakref
 from types import FrameType
 from typing import Any
 
@@ -74,9 +73,9 @@ class LendingPool(redis.ConnectionPool):
         lender, waits = self.lender, method.startswith(("PubSub.execute_command", "Monitor."))
         connection: Tracked = lender.factory.sample.retry.call_with_retry(lambda: lender.acquire(waits), _unless_ours)
         connection.lender = self
-        lender.pin(connection)
-        if caller is not None and method.startswith("Monitor."):  # it has no finalizer of its own
-            weakref.finalize(caller.f_locals["self"], lender.take_back, connection, connection.checkout).atexit = False
+        (lender.pin_watch if method.startswith("Pipeline.") else lender.pin)(connection)
+        if caller is not None and method.startswith(("Monitor.", "Pipeline.")):
+            lender.release_with(connection, caller.f_locals["self"])
         return connection.front
 
     def release(self, connection: Any) -> None:

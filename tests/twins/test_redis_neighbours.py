@@ -1,0 +1,167 @@
+"""What one caller does, or leaves undone, costs the others no more than on redis-py."""
+
+import gc
+
+import pytest
+import redis
+
+import greenpool
+from greenpool.drivers.redis import Redis
+from tests.support import Task, eventually, green, run_all, until_stats
+from tests.twins.redis_support import outcome_of, twins
+from tools import servers
+
+
+@pytest.fixture(scope="module")
+def strict():
+    """A server that soon calls a script busy, and drops a client for which it holds 4 MB of replies."""
+    with servers.Redis() as server, redis.Redis.from_url(server.url) as admin:
+        admin.config_set("lua-time-limit", 20, "client-output-buffer-limit", "normal 4mb 0 0")
+        yield server, admin
+
+
+def warmed(client, size=12):
+    """Its connections are open, so that no handshake meets the fault."""
+    taken = [client.client() for _ in range(size)]
+    for each in taken:
+        each.close()
+    return client
+
+
+@pytest.mark.parametrize("transaction", [False, True])
+def test_a_refused_handshake_reaches_each_pipeline_as_it_is(redis_server, transaction):
+    def scenario(from_url):
+        client = from_url(f"redis://{servers.HOST}:{redis_server.port}/9999")
+        return run_all(8, lambda _: outcome_of(client.pipeline(transaction).get("a").get("b").execute))
+
+    assert set(twins(scenario)) == {(redis.ResponseError, "DB index is out of range")}
+
+
+@green
+@pytest.mark.parametrize("piped", [False, True])
+def test_nobody_waits_behind_an_endless_script(strict, piped):
+    server, admin = strict
+
+    def scenario(from_url):
+        client = warmed(from_url(server.url, socket_timeout=None))
+
+        def script():
+            queued = (client.pipeline(transaction=False) if piped else client).eval("while true do end", 0)
+            return queued.execute() if piped else queued
+
+        callers = [Task(outcome_of, script if number == 4 else client.ping) for number in range(8)]
+        try:
+            return len([each.result(10) for each in callers[:4] + callers[5:]])
+        finally:
+            eventually(lambda: outcome_of(admin.script_kill) is True)
+            callers[4].result()
+
+    assert twins(scenario) == 7
+
+
+@green
+def test_replies_that_overflow_the_servers_buffer_only_together_all_arrive(strict, name):
+    server, admin = strict
+    admin.set(name, b"x" * 1_000_000)
+
+    def scenario(from_url):
+        client = warmed(from_url(server.url))
+        return run_all(12, lambda _: outcome_of(lambda: len(client.get(name))))
+
+    assert twins(scenario) == [1_000_000] * 12
+
+
+@green
+def test_a_reply_that_costs_its_connection_is_retried_apart_from_the_others(strict, name):
+    server, admin = strict
+    admin.set(name, b"x" * 5_000_000)
+    rule = {"retry": redis.retry.Retry(redis.backoff.NoBackoff(), 2), "retry_on_error": [redis.ConnectionError]}
+
+    def scenario(from_url):
+        client = warmed(from_url(server.url, **rule))
+        calls = [lambda: client.set(f"{name}:small", 1)] * 12
+        calls[3] = lambda: client.getex(name, ex=100)
+        return run_all(12, lambda number: outcome_of(calls[number]) is True)
+
+    assert twins(scenario) == [number != 3 for number in range(12)]
+
+
+@pytest.mark.parametrize("options", [{"encoding": "latin-1"}, {"encoding_errors": "replace"}])
+def test_text_is_encoded_in_a_crowd_as_it_is_alone(redis_server, options):
+    def scenario(from_url):
+        client = from_url(redis_server.url, **options)
+        return [run_all(6, lambda _, text=text: outcome_of(client.echo, text)) for text in ("é", "\ud800")]
+
+    assert [len(set(each)) for each in twins(scenario)] == [1, 1]
+
+
+@green
+def test_wait_follows_its_callers_write_on_the_same_connection(redis_server, redis_admin, name):
+    def scenario(from_url):
+        client = warmed(from_url(redis_server.url))
+        client.wait(0, 1)
+
+        def write(number):
+            client.set(name, number)
+            client.wait(0, 1)
+
+        with redis_admin.monitor() as monitor:
+            run_all(8, write)
+            redis_admin.echo(name)
+            last, followed = {}, 0
+            while (seen := monitor.next_command())["command"] != f"ECHO {name}":
+                word = seen["command"].split()[0]
+                followed += word == "WAIT" and last.get(seen["client_port"]) == "SET"
+                last[seen["client_port"]] = word
+        return followed
+
+    assert twins(scenario) == 8
+
+
+def watch_and_fail(client, key):
+    pipe = client.pipeline()
+    pipe.watch(key)
+    raise LookupError(pipe)
+
+
+@pytest.mark.parametrize("limit", ["max_size", "cap"])
+@pytest.mark.parametrize("ending", ["greenlet", "scope"])
+def test_a_watch_whose_maker_has_ended_gives_way_when_the_pool_is_full(redis_server, name, ending, limit):
+    if limit == "cap":
+        greenpool.configure(max_connections=2)
+    client = Redis.from_url(redis_server.url, max_connections=2 if limit == "max_size" else 50, timeout=5)
+    pipes = []
+    for _ in range(5):
+        with pytest.raises(LookupError) as caught:
+            if ending == "scope":
+                greenpool.scope(watch_and_fail)(client, name)
+            else:
+                Task(watch_and_fail, client, name).result()
+        pipes.append(caught.value.args[0])
+    pipes[0].multi()
+    with pytest.raises(redis.WatchError):
+        pipes[0].set(name, 1).execute()
+    assert client.get(name) is None
+
+
+def test_a_watch_whose_maker_ends_gives_way_to_one_who_waits(redis_server, name):
+    pool = greenpool.get_pool(redis_server.url, max_size=1, acquire_timeout=5)
+    with greenpool.scope():
+        pipe = pool.client.pipeline()
+        pipe.watch(name)
+        waiter = Task(pool.client.ping)
+        until_stats(pool, waiting=1)
+    assert waiter.result()
+
+
+@pytest.mark.parametrize("in_a_cycle", [False, True])
+def test_a_dropped_watch_that_cannot_be_ended_frees_its_place(redis_server, name, monkeypatch, in_a_cycle):
+    """As when it is collected in the hub, where `UNWATCH` cannot wait for its reply."""
+    client = Redis.from_url(redis_server.url)
+    pipe = client.pipeline()
+    pipe.watch(name)
+    pipe.itself = pipe if in_a_cycle else None
+    monkeypatch.setattr(pipe.connection, "read_response", lambda: 1 / 0)
+    del pipe
+    gc.collect()
+    until_stats(greenpool.get_pool(client), in_use=0)
