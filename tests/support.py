@@ -1,5 +1,6 @@
 """One way to start, stop and wait for concurrent work, whichever runtime this process has."""
 
+import ctypes
 import itertools
 import os
 import subprocess
@@ -8,9 +9,11 @@ import textwrap
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from greenpool._runtime import forks
 from greenpool.runtime import patched_runtime
 from greenpool.testing import tasks
 from greenpool.testing.tasks import PATIENCE, Interruption, eventually, until_stats
@@ -134,6 +137,17 @@ class Factory:
 def running():
     """How many greenlets are alive, and how many sockets are open."""
     return greenlets(), sockets()
+
+
+def fork_without_hooks():
+    """As uWSGI forks: greenpool is not told."""
+    if GREEN:
+        return ctypes.PyDLL(None).fork()
+    # Beside a thread that waits for the GIL, a bare fork can hang the child. So Python is told, and greenpool is not.
+    with mock.patch.object(forks, "check_fork"):
+        if not (child := os.fork()):
+            forks.native.LOCK.release()
+    return child
 
 
 def run_program(source, *arguments, runtime=RUNTIME, timeout=90):

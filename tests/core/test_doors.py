@@ -96,9 +96,9 @@ def test_a_drain_leaves_the_pools_usable(factory):
 def test_a_fork_that_runs_no_hook_is_noticed_at_whatever_comes_first(first_use, page_is_wiped):
     run_program(
         f"""
-        import ctypes, os, greenpool
+        import os, greenpool
         from greenpool._runtime import forks
-        from tests.support import Factory, lease_once
+        from tests.support import Factory, fork_without_hooks, lease_once
 
         if not {page_is_wiped}:
             forks.process._can_mark = forks.UNFORKED[0] = False
@@ -106,7 +106,7 @@ def test_a_fork_that_runs_no_hook_is_noticed_at_whatever_comes_first(first_use, 
         pool = greenpool.Pool(Factory(), reset=resets.append)
         loan, idle = pool.checkout(), lease_once(pool)
         resets.clear()
-        if not (child := ctypes.PyDLL(None).fork()):
+        if not (child := fork_without_hooks()):
             got = {first_use}
             os._exit(any(each is got or each.closed or each in resets for each in (idle, loan.client)))
         assert greenpool.runtime.pristine("posix").waitpid(child, 0)[1] == 0

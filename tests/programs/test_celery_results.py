@@ -126,11 +126,11 @@ def test_groups_chords_and_chains_end_as_they_do_without_greenpool(fleet, runtim
     assert fleet.call(CANVAS, "plain", runtime) == fleet.call(CANVAS, "greenpool", runtime) == expected
 
 
-@pytest.mark.parametrize("fork", ["os.fork", "ctypes.PyDLL(None).fork"], ids=["with hooks", "without hooks"])
+@pytest.mark.parametrize("fork", ["os.fork", "fork_without_hooks"], ids=["with hooks", "without hooks"])
 @pytest.mark.parametrize("runtime", ["gevent", "threads"])
 def test_after_a_fork_parent_and_child_each_hear_results_on_their_own_sockets(fleet, runtime, fork):
     source = f"""
-        import ctypes, time
+        from tests.support import fork_without_hooks
         signal = f"go-{{os.getpid()}}"
         assert echo.delay(0).get(timeout=60) == 0
         inherited, own = when_told.delay(signal), app.backend.client.client_id()
@@ -175,6 +175,8 @@ def test_a_wait_follows_a_sentinels_failover(pooled):
         eventually(lambda: watcher.sentinel_slaves("shop") and outcome_of(watcher.sentinel_failover, "shop") is True)
         eventually(lambda: watcher.sentinel_get_master_addr_by_name("shop", return_responses=True)[1] != primary.port)
         primary.stop()
+        # Plain Celery misses a result that is stored between its look for one and its new subscription.
+        eventually(lambda: outcome_of(copy.pubsub_channels) == [side.app.backend.get_key_for_task(result.id)])
         eventually(lambda: outcome_of(Task(lambda: side.app.backend.store_result(result.id, 7, "SUCCESS")).result) == 7)
         assert (waiter.result(), copy.exists(f"celery-task-meta-{result.id}")) == (7, 1)
         assert any(pool.stats().created for pool in pools()) is pooled

@@ -76,13 +76,14 @@ def test_under_uwsgi_each_request_gets_its_own_reply(project, mode):
 
 
 @pytest.mark.parametrize("runtime", ["gevent", "threads"])
-@pytest.mark.parametrize("fork", ["os.fork", "ctypes.PyDLL(None).fork"], ids=["with hooks", "without hooks"])
+@pytest.mark.parametrize("fork", ["os.fork", "fork_without_hooks"], ids=["with hooks", "without hooks"])
 def test_a_child_neither_uses_nor_ends_its_parents_transactions(project, table, monkeypatch, runtime, fork):
     for variable, value in (project | {"NAME": "postgres"}).items():
         monkeypatch.setenv(variable, value)
     run_program(
         f"""
-        import contextlib, ctypes, os, traceback
+        import contextlib, os, traceback
+        from tests.support import fork_without_hooks
         import pytest
         from django import db
         from sqlalchemy import exc
