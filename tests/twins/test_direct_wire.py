@@ -135,12 +135,13 @@ def test_what_is_not_covered_goes_the_ordinary_way(twins):  # noqa: F811
         lambda items: items.insert_many([{"_id": "many"}]).inserted_ids,
         lambda items: list(items.aggregate([{"$out": "copy"}])),
         lambda items: items.database.command("count", "items"),
-        lambda items: "queryPlanner" in items.find().explain(),
         lambda items: (
             items.with_options(write_concern=WriteConcern(0)).delete_one({"_id": -1}) and in_transaction(items)
         ),
     ]
     assert twins.compare(steps, listens=True, maxPoolSize=1)[1] == []
+    # With no listener, since the reply holds the server's timings.
+    assert twins.compare([lambda items: "queryPlanner" in items.find().explain()])[1] == []
 
 
 def test_large_documents_and_those_that_are_too_large(twins):  # noqa: F811
