@@ -8,7 +8,6 @@ from typing import Any
 
 from bson.errors import BSONError
 from pymongo import _csot
-from pymongo.client_session_shared import _ServerSession
 from pymongo.errors import ConnectionFailure, PyMongoError
 from pymongo.logger import _COMMAND_LOGGER, _SERVER_SELECTION_LOGGER
 from pymongo.message import _randint
@@ -61,11 +60,8 @@ class Attempt(Exchange):
             with _csot._TimeoutContext(client._timeout):
                 return self.run(client, name, work, retryable, session, preference, address, query)
         self.server_session = self.server = self.operation_id = None
-        if session is None:
-            if _SESSION.get() is not None:
-                return ORDINARY
-        elif type(session._server_session) is _ServerSession:
-            self.server_session = session._server_session
+        if session is None and _SESSION.get() is not None:
+            return ORDINARY
         if _COMMAND_LOGGER.isEnabledFor(DEBUG) or _SERVER_SELECTION_LOGGER.isEnabledFor(DEBUG):
             return ORDINARY
         self.client, self.session, self.is_timed, self.pid = client, session, bool(timeout), process_id()
@@ -73,6 +69,8 @@ class Attempt(Exchange):
             try:
                 topology: TopologyView = client._get_topology()  # type: ignore[assignment]
                 if (facts := topology.__dict__.get("_direct")) is None:
+                    if not isinstance(topology, TopologyView):  # our class of collection, on a plain client
+                        return ORDINARY
                     facts = vars(topology)["_direct"] = Facts(client, topology)  # now that any TXT record is read
                 if not facts.is_covered:
                     return ORDINARY
@@ -158,7 +156,7 @@ class Attempt(Exchange):
                 client, work, None, name, is_read, session, preference, address, retryable, self.operation_id
             )
             retries.failures, retries.is_numbered, retries._server = failures, False, self.server  # type: ignore[assignment]
-            if session is not None and self.server_session is not None:
+            if self.session is None and session is not None and self.server_session is not None:
                 session._server_session, self.server_session = self.server_session, None
                 retries.is_numbered = True
             return retries.run()

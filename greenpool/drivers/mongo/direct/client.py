@@ -42,7 +42,7 @@ FIND_ONE = Methods(
     {
         **CURSORS.names,
         PyMongoCollection: "find find_one",
-        Cursor: "__init__ limit __next__ next _refresh _send_message _run_with_conn",
+        Cursor: "__init__ limit __iter__ __next__ next _refresh _send_message _run_with_conn",
     }
 )
 

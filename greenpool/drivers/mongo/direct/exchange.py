@@ -127,8 +127,8 @@ class Exchange(Wire):
     def query(self, query: Query, preference: _ServerMode | None) -> Document:
         """A cursor's command, which differs from others in its limits and in which errors close the connection."""
         command, dbname, codec, unpack = query
-        if (is_more := "getMore" in command) and self.server_session is not None:
-            command["lsid"] = None  # here it comes before the API version
+        if (is_more := "getMore" in command) and self.facts.has_server_api:
+            command["lsid"] = None  # here it comes before the API version, which only servers with sessions have
         if is_more or type(preference) is Primary:
             preference = None
         self._stamp(command, False)
@@ -148,6 +148,12 @@ class Exchange(Wire):
         if self.facts.has_server_api:
             self.add_server_api(command)
         taken, now = self.server_session, time.monotonic()
+        if (session := self.session) is not None:
+            # Only now, for its cursor may have been closed during the wait, and another may have its server session.
+            if type(held := session._server_session) is _ServerSession:
+                taken = self.server_session = held
+            elif held is None:
+                session._check_ended()
         if taken is None and self.supports_sessions:
             sessions, minutes = self.facts.sessions, self.logical_session_timeout_minutes or 0
             try:
@@ -159,8 +165,8 @@ class Exchange(Wire):
             if is_retryable:
                 taken.inc_transaction_id()
             self.server_session = taken
-            if self.session is not None:
-                self.session._server_session = taken
+            if session is not None:
+                session._server_session = taken
         if taken is not None:
             taken.last_use = now
             command["lsid"] = taken.session_id

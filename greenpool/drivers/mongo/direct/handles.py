@@ -21,10 +21,11 @@ def _adopting(*names: str) -> Callable[[Class], Class]:
         @wraps(getattr(cls, name))
         def method(self: object, *args: object, **kwargs: object) -> object:
             made = getattr(super(cls, self), name)(*args, **kwargs)
-            if type(made) is PyMongoDatabase and made.client._collection_class is not None:
+            # A plain client has no such class.
+            if type(made) is PyMongoDatabase and getattr(made.client, "_collection_class", None):
                 made.__class__ = Database
             elif type(made) is PyMongoCollection:
-                made.__class__ = made.database.client._collection_class  # type: ignore[assignment]
+                made.__class__ = getattr(made.database.client, "_collection_class", None) or PyMongoCollection
             return made
 
         return method
