@@ -64,6 +64,11 @@ class MongoClient(TailingClient[Document], BatchingClient[Document]):
         persistent: bool = True,
         **kwargs: object,
     ) -> None:
+        if "_greenpool_pool" in vars(self) and mocks.current() is not None:
+            return  # Python initialises again what the mock gave to `__new__`, which would point it at this host
+        if ours := mocks.withheld.get():
+            kwargs |= ours
+            suffix, persistent = kwargs.pop("suffix", suffix), cast(bool, kwargs.pop("persistent", persistent))
         if document_class is not None:
             kwargs["document_class"] = document_class
         if tz_aware is not None:

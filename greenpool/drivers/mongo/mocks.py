@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from functools import partial
 
 import pymongo
 import pymongo.mongo_client
@@ -13,23 +14,25 @@ from greenpool.interfaces import IDriver
 
 Mock = Callable[..., object]
 
-_calling = ContextVar("greenpool is calling a mock", default=False)
+withheld: ContextVar[Mapping[str, object] | None] = ContextVar("greenpool is calling a mock", default=None)
+"""Our own keywords, while a mock is called without them. They are for a client of ours that it makes."""
 
 
 def current() -> Mock | None:
     """What stands in the place of PyMongo's client, unless it is a real one or it has called us."""
     for found in (pymongo.MongoClient, pymongo.mongo_client.MongoClient):
-        if not (isinstance(found, type) and issubclass(found, MongoClient)) and not _calling.get():
+        made = found.func if isinstance(found, partial) else found
+        if not (isinstance(made, type) and issubclass(made, MongoClient)) and withheld.get() is None:
             return found
     return None
 
 
 def call(mock: Mock, *args: object, **keywords: object) -> object:
-    token = _calling.set(True)
+    token = withheld.set({name: value for name, value in keywords.items() if name in OURS})
     try:
         return mock(*args, **{name: value for name, value in keywords.items() if name not in OURS})
     finally:
-        _calling.reset(token)
+        withheld.reset(token)
 
 
 @implementer(IDriver)
