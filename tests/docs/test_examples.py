@@ -87,7 +87,7 @@ def test_the_readmes_example_runs_from_an_empty_environment(source, environment,
             run("git", *command, cwd=copy)
         install = blocks_in(README, "sh")[-1]
     run(sys.executable, "-m", "venv", tmp_path / "venv")
-    variables = {"PATH": f"{python.parent}:{os.environ['PATH']}", "REPOSITORY": copy.as_uri()}
+    variables = {"PATH": f"{python.parent}:{os.environ['PATH']}", "REPOSITORY": f"file://localhost{copy}"}
     run("sh", "-ec", install, cwd=tmp_path, env={**os.environ, **variables})
     shutil.rmtree(copy)
     assert "1000 greenlets" in run(python, "-c", blocks_in(README)[0], cwd=tmp_path, env=environment)
