@@ -10,12 +10,12 @@ from gevent.hub import Waiter
 from greenlet import GreenletExit, greenlet
 from zope.interface import implementer
 
-from greenpool.interfaces import IExpiringWaits, IRuntime
+from greenpool.interfaces import IDescriptorWaits, IExpiringWaits, IRuntime
 
 _EXPIRATION = vars(Timeout)["_on_expiration"].__code__
 
 
-@implementer(IRuntime, IExpiringWaits)
+@implementer(IRuntime, IExpiringWaits, IDescriptorWaits)
 class GeventRuntime:
     cooperative = True
 
@@ -38,6 +38,23 @@ class GeventRuntime:
         with self._loop.timer(timeout, ref=not background) as timer:
             timer.start(waiter.switch, None, update=True)
             waiter.get()
+
+    def wait_for(self, descriptor: int, events: int, timeout: float | None) -> int:
+        waiter: Waiter[int] = self.waiter()
+        watcher = self._loop.io(descriptor, events)
+        timer = None if timeout is None else self._loop.timer(timeout)
+        try:
+            # An error on the descriptor counts as ready, so that the caller meets it.
+            watcher.start(lambda ready: waiter.switch(ready & events or events), pass_events=True)
+            if timer is not None:
+                timer.priority = -1  # so that what is ready at the timeout is not missed
+                timer.start(waiter.switch, 0, update=True)
+            return waiter.get()
+        finally:
+            watcher.stop()
+            watcher.close()
+            if timer is not None:
+                timer.close()
 
     def wake(self, waiter: Any, urgent: bool = False) -> None:
         # Callbacks wait for the end of the turn's events. Connections would then be used in waves, whose

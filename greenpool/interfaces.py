@@ -57,6 +57,13 @@ class IExpiringWaits(Interface):
         """Whether what `origin` is throwing into the calling greenlet only ends a wait such as `Event.wait(1)`."""
 
 
+class IDescriptorWaits(Interface):
+    """For a runtime that can wait on one descriptor in less time than it takes to make a selector."""
+
+    def wait_for(descriptor: int, events: int, timeout: float | None) -> int:
+        """Block until some of `events`, as `selectors` numbers them, are ready. Returns those, or 0 at the timeout."""
+
+
 class IDriver(Interface):
     """Opens and looks after exclusive clients: those that one greenlet uses at a time.
 

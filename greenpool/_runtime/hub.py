@@ -13,7 +13,7 @@ from greenlet import GreenletExit, getcurrent, gettrace, greenlet
 from greenpool._runtime import native, plugins, tracing
 from greenpool._runtime.forks import after_fork, check_fork
 from greenpool._runtime.native import LOCK, is_locked, monotonic, thread_id
-from greenpool.interfaces import IExpiringWaits, IRuntime
+from greenpool.interfaces import IDescriptorWaits, IExpiringWaits, IRuntime
 from greenpool.settings import UNLIMITED
 
 TICK = 0.1
@@ -55,6 +55,7 @@ class HubContext:
         self.runtime_name = runtime_name
         self.runtime = runtime
         self.expiring = plugins.verified(IExpiringWaits, runtime) if IExpiringWaits.providedBy(runtime) else None
+        self.waits = plugins.verified(IDescriptorWaits, runtime) if IDescriptorWaits.providedBy(runtime) else None
         self.thread = thread_id() if runtime.cooperative else None
         self.maintained: dict[Maintained, None] = {}
         self.watched: dict[Watched, None] = {}

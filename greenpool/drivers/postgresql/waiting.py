@@ -25,6 +25,8 @@ _LONGEST_WAIT = 3600.0  # a selector refuses infinity
 
 def wait(descriptor: int, events: int, timeout: float | None) -> int:
     """The events that are ready, or 0 after `timeout`. psycopg numbers them as `selectors` does."""
+    if (waits := current_hub().waits) is not None:
+        return int(waits.wait_for(descriptor, events, timeout))
     with selectors.DefaultSelector() as selector:
         selector.register(descriptor, events)
         for _, ready in selector.select(timeout):

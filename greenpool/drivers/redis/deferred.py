@@ -65,11 +65,13 @@ class DeferredConnection(Exchange):
         if not isinstance(commands, _Unpacked):
             (self.connection or self._connect(False)).front.send_packed_command(commands, check_health)
             return
-        quick = are_quick(commands)
-        traffic = self._company() if quick else None
-        if not (traffic and self._ride(traffic, pack_all(commands, self.lender.factory.sample.encoder), commands)):
+        quick, factory = are_quick(commands), self.lender.factory
+        packed = pack_all(commands, factory.sample.encoder) if quick and factory.pipelining else None
+        if packed is None:
             front = self._connect(not quick and any(blocks_for(name_of(each), each) for each in commands)).front
             front.send_packed_command(front.pack_commands(commands), check_health)
+        elif (traffic := self._company()) is None or not self._ride(traffic, packed, commands):
+            self._connect(False).send_counted(packed, len(commands))
 
     def read_response(self, disable_decoding: bool = False, **options: Any) -> object:
         if self.connection is None:

@@ -87,9 +87,7 @@ class Exchange(Request):
             traffic.callers += 1
         return None if traffic is None or traffic.callers < FEWEST_CALLERS or self._has_failed else traffic
 
-    def _ride(self, traffic: Traffic, packed: bytes | None, commands: Sequence[Command]) -> bool:
-        if packed is None:
-            return False
+    def _ride(self, traffic: Traffic, packed: bytes, commands: Sequence[Command]) -> bool:
         self.packed, self.commands = packed, commands
         self.replies = []
         outcome = traffic.carry(self)
