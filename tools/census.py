@@ -1,5 +1,6 @@
 """Counts what this process has: greenlets, sockets and memory."""
 
+import ctypes
 import gc
 import sys
 from pathlib import Path
@@ -28,3 +29,10 @@ def blocks() -> int:
 def resident_bytes() -> int:
     gc.collect()
     return int(psutil.Process().memory_info().rss)
+
+
+def return_free_memory() -> None:
+    """glibc keeps what a burst has freed, and that would pass for a leak."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

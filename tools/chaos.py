@@ -82,6 +82,7 @@ def rage(contender: str, options: argparse.Namespace) -> Counter[str]:
                 assess(storm, "silences")
                 discard(storm.client)
             time.sleep(2)  # a closed client's monitors finish their sleep
+            census.return_free_memory()
             now = census.sockets(), census.greenlets(), census.resident_bytes() / 1e6
             if damage["rounds"] == WARM_UP_ROUNDS:
                 baseline = now
