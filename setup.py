@@ -18,7 +18,7 @@ setup(
     package_data={"greenpool": ["py.typed"]},
     install_requires=["gevent>=24.10", "pymongo>=4.13,<4.21", "zope.interface>=7.0.1"],
     extras_require={
-        "celery": ["celery>=5.5,<6"],
+        "celery": ["celery>=5.5,<6", "packaging"],  # kombu's Redis transport imports it
         "django": ["django>=5.2", "psycopg>=3.2.4,<4"],
         "eventlet": ["eventlet>=0.40"],
         "opentelemetry": ["opentelemetry-api>=1.30"],
