@@ -138,11 +138,14 @@ def bytes_for_each(count: int, wait: Callable[[], object]) -> float:
 
 def measure_memory(table: Table) -> None:
     pool, hub = greenpool.Pool(Idle, max_size=1), gevent.get_hub()
+
+    def wait():
+        with pool.lease():
+            pass
+
     for count in (1000 // SCALE, 10_000 // SCALE):
         with pool.lease():
-            extra = bytes_for_each(count, lambda: pool.lease().__enter__()) - bytes_for_each(
-                count, lambda: hub.switch()
-            )
+            extra = bytes_for_each(count, wait) - bytes_for_each(count, lambda: hub.switch())
         table.add(f"Memory for each of {count:,} waiters, beyond a parked greenlet", "B", extra)
     turns = in_blocks(pool)
     turns(1000, None)

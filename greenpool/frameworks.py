@@ -29,8 +29,7 @@ def open_scope() -> ScopeHandle:
 
 def current_scope() -> ScopeHandle | None:
     """The scope that the calling greenlet opened last, of those still open."""
-    scope = current_state().scope
-    return scope if isinstance(scope, ScopeHandle) else None
+    return next((scope for scope in current_state().scopes[-1:] if isinstance(scope, ScopeHandle)), None)
 
 
 def note_interruption() -> None:

@@ -16,7 +16,6 @@ HOOKS = ("check", "reset", "close")
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TransactionalHooks(ConnectionHooks):
     driver: ITransactional
-    is_lost: Callable[[object], bool] | None
 
 
 def hooks_of(
@@ -48,7 +47,7 @@ def _hooks_of_driver(driver: Any) -> ConnectionHooks:
     plugins.verified(ITransactional if transactional else IDriver, driver)
     make: Callable[..., ConnectionHooks] = ConnectionHooks
     if transactional:
-        make = partial(TransactionalHooks, driver=driver, is_lost=getattr(driver, "is_lost", None))
+        make = partial(TransactionalHooks, driver=driver)
     probe = getattr(driver, "probe", None)
     return make(
         driver.connect, lambda client, _: driver.close(client), driver.check, probe, driver.reset, exclusive=True

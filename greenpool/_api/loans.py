@@ -14,7 +14,7 @@ from greenpool._core.queue import ConnectionQueue
 from greenpool._core.slots import Checkout
 from greenpool._runtime.forks import UNFORKED, check_fork
 from greenpool._runtime.native import LOCK
-from greenpool._runtime.state import GreenletState, OpenScope, current_state
+from greenpool._runtime.state import GreenletState, current_state
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -25,9 +25,6 @@ class _Lent(Checkout):
     queue: ConnectionQueue
     loan: object  # a weak reference, whose callback takes the connection back
     on_abandon: Callable[[], object] | None
-
-    def scope_ended(self, scope: OpenScope, interrupted: bool, inline: bool) -> None:
-        pass
 
     def owner_ended(self, interrupted: bool) -> None:
         on_abandon, self.on_abandon = self.on_abandon, None
@@ -56,7 +53,7 @@ class Loan(Generic[T_co]):
         if not UNFORKED[0]:
             check_fork()
         state: GreenletState = getattr(getcurrent(), "_greenpool_state", None) or current_state()
-        if on_abandon is not None and state.scope is None:
+        if on_abandon is not None and not state.scopes:
             state.watch_end()
         self._lent = lent = _Lent()
         lent.on_abandon = None

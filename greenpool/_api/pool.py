@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import Generic, Self, TypeVar, Unpack, cast
 
 from greenpool._api import closing, factories
-from greenpool._api.lease import Lease, current, release_current
+from greenpool._api.lease import Lease, Steps, current, release_current
 from greenpool._api.loans import Loan
 from greenpool._api.proxy import Proxy
 from greenpool._api.registry import registry
-from greenpool._api.transactions import TransactionLease
+from greenpool._api.transactions import Transactions
 from greenpool._core.local import PoolCore
 from greenpool._core.statistics import Stats, read_stats
 from greenpool._runtime.forks import check_fork
@@ -54,23 +54,26 @@ class Pool(Generic[T]):
             name, key = factories.label_of(factory), os.urandom(16).hex()
             core = PoolCore(registry.commons, hooks, Settings().updated(settings), name, key)
         self._core, self.name, self.key = core, core.name, core.key
-        transactional = isinstance(core.hooks, factories.TransactionalHooks)
-        self._lease_class: type[Lease[T]] = TransactionLease if transactional else Lease
+        self._steps: Steps | None = None
+        if isinstance(core.hooks, factories.TransactionalHooks):
+            self._steps = Transactions(core.hooks.driver)
         core.handle = weakref.ref(self)
         if not core.persistent:
             registry.by_key[core.key] = core
 
     def lease(self, timeout: Seconds | None = None) -> Lease[T]:
         """A client for a `with` block, shared only with blocks inside it. `timeout` replaces `acquire_timeout`."""
-        lease = self._lease_class()
-        lease.pool, lease.core, lease.hold = self, self._core, None
+        lease: Lease[T] = Lease()
+        lease.pool = self
+        lease.core = self._core
+        lease.steps = self._steps
+        lease.hold = lease.site = None
         lease.timeout = None if timeout is None else seconds("timeout", timeout)
         return lease
 
     def current(self) -> T:
         """This greenlet's own client, until its scope ends or the greenlet does."""
-        client: T = current(self._core, self._lease_class)
-        return client
+        return current(self._core, self._steps)  # type: ignore[no-any-return]
 
     def release(self) -> None:
         """Give back what `current()` took in this scope. Harmless when nothing is held."""

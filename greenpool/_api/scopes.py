@@ -27,7 +27,6 @@ class ScopeHandle(OpenScope):
         if state.scopes:
             self._close_those_cut_short(state.scopes[-1:], inline=True)
         state.scopes.append(self)
-        state.scope = self
 
     def release(self, failed: bool = False) -> None:
         """End the leases taken so far, and stay open. `failed` says that an exception may have left a reply unread."""
@@ -50,7 +49,6 @@ class ScopeHandle(OpenScope):
         elif self in scopes:
             self._close_those_cut_short(scopes[scopes.index(self) + 1 :], inline)
             scopes.remove(self)
-        state.scope = scopes[-1] if scopes else None
         self.site = None
         if state.checkouts:
             state.release_scope(self, failed, inline)
@@ -70,7 +68,8 @@ class Scope:
     def __enter__(self) -> None:
         if self._handle is not None:
             raise RuntimeError("this scope is already open; call greenpool.scope() for each block")
-        self._handle = ScopeHandle(sites.locate(_getframe(1)), self._covers_greenlet)
+        site = sites.plain_site(_getframe(1)) or sites.Indirect(_getframe(1))
+        self._handle = ScopeHandle(site, self._covers_greenlet)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar, cast
 from greenlet import getcurrent
 
 from greenpool._api.holds import Hold, find_hold
-from greenpool._api.lease import Lease, current
+from greenpool._api.lease import Lease, Steps, current
 from greenpool._api.pool import Pool
 from greenpool._api.registry import registry
 from greenpool._core.local import LocalPool, PoolCore
@@ -35,6 +35,7 @@ class SocketCheckout(Checkout):
     in_flight = True  # an operation is under way, so a reply may be unread
     pinned = False
     _on_orphan: Callable[[], object] | None = None
+    scope: OpenScope | None  # the innermost one when it was made
     rested = 0.0  # when a lease last finished an operation on it
 
     def finish(self, broken: bool) -> None:
@@ -67,7 +68,8 @@ class SocketCheckout(Checkout):
         nobody.hub, self.is_lease = self.queue.hub, False
         self.queue.transfer(self, nobody)
 
-    def end(self, interrupted: bool, inline: bool = False) -> None:
+    def end(self) -> None:
+        """End it from outside."""
         if self.pinned:
             self._disown()
             if self._on_orphan is not None:
@@ -77,12 +79,12 @@ class SocketCheckout(Checkout):
             self.queue.take_back(self)
 
     def scope_ended(self, scope: OpenScope, interrupted: bool, inline: bool) -> None:
-        if not self.is_lease:
-            super().scope_ended(scope, interrupted, inline)
+        if scope is self.scope and not self.is_lease:
+            self.end()
 
     def owner_ended(self, interrupted: bool) -> None:
         if not self.is_lease:
-            self.end(interrupted)
+            self.end()
 
 
 Permit = dict[ConnectionQueue, SocketCheckout]
@@ -91,7 +93,7 @@ Permit = dict[ConnectionQueue, SocketCheckout]
 
 def _return_kept(kept: Permit, _: object) -> None:
     for checkout in list(kept.values()):
-        checkout.end(False)
+        checkout.end()
     kept.clear()
 
 
@@ -148,6 +150,7 @@ class SharedLocalPool(LocalPool):
             elif self._resume(own):
                 return own
         checkout = SocketCheckout()
+        checkout.scope = state.scopes[-1] if state.scopes else None
         checkout.client = queue.acquire(checkout, state, timeout)
         if kept is not None:
             checkout.origin = None  # the lease is reported, not each of its sockets
@@ -210,14 +213,9 @@ class SharedCore(PoolCore):
             self.driver.before_close(pool, deadline - monotonic())
 
 
-class SharedLease(Lease[T]):
-    __slots__ = ()
-
-    has_steps = True
-    pool: SharedPool[T]
-
-    def begin(self, hold: Hold, client: object) -> T:
-        return self.pool.client
+class _GivesTheSharedClient(Steps):
+    def begin(self, block: Lease[object], hold: Hold, client: object) -> object:
+        return cast("Pool[object]", block.pool).client
 
 
 class SharedPool(Pool[T]):
@@ -226,7 +224,7 @@ class SharedPool(Pool[T]):
     def __init__(self, core: SharedCore) -> None:
         super().__init__(core)
         self.driver = core.driver
-        self._lease_class = SharedLease
+        self._steps = _GivesTheSharedClient()
         self._by_hub = cast(dict[HubContext | None, SharedLocalPool], core.by_hub)
         # The client refers to the pool. Unless the pool is pinned it does not refer back, so that both
         # end with their last reference and not at some later collection.
@@ -274,7 +272,7 @@ class SharedPool(Pool[T]):
         return super().lease(self.driver.time_left() if timeout is None else timeout)
 
     def current(self) -> T:
-        current(self._core, self._lease_class, self.driver.time_left())
+        current(self._core, self._steps, self.driver.time_left())
         return self.client
 
     def checkout(self, timeout: Seconds | None = None, on_abandon: Callable[[], object] | None = None) -> NoReturn:

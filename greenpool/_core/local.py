@@ -14,7 +14,7 @@ from greenpool._core.moves import QueueMoves
 from greenpool._core.queue import Asleep, ConnectionQueue
 from greenpool._core.slots import Checkout, ConnectionHooks, Counters
 from greenpool._core.upkeep import Upkeep
-from greenpool._runtime.forks import check_fork
+from greenpool._runtime.forks import UNFORKED, check_fork
 from greenpool._runtime.hub import HubContext
 from greenpool._runtime.native import LOCK, monotonic
 from greenpool._runtime.state import GreenletState
@@ -52,9 +52,12 @@ class PoolCore:
 
     def local(self, state: GreenletState) -> LocalPool:
         """The share of the calling greenlet's hub, made at the first use in each process and hub."""
-        check_fork()
+        if not UNFORKED[0]:
+            check_fork()
         hub = state.find_hub()
-        if hub.thread is None and hub not in self.by_hub:
+        if (local := self.by_hub.get(hub)) is not None:
+            return local
+        if hub.thread is None:
             hub.notice_patching()  # the process may have been patched since this thread last looked
             hub = state.find_hub()
         with LOCK:

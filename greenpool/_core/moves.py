@@ -73,7 +73,7 @@ class QueueMoves(QueueRecords):
 
     def place(self, slot: Slot, now: float) -> None:
         """Send a loose slot to the oldest waiter, to the idle list, or to be closed."""
-        if now >= slot.expires or slot.uses >= self._max_uses or (self._shrinking and self._has_surplus()):
+        if now >= slot.expires or (self._may_retire and self._is_spent(slot)):
             self._retire(slot, Reason.STALE)
         elif self.limit.pressed and self.capped and self.limit.wants(self, slot, now):
             self._retire(slot, Reason.IDLE)

@@ -59,31 +59,28 @@ class ConnectionQueue(QueueMoves):
         checkout.interrupted = checkout.broken = False
         checkout.queue = self
         checkout.owner = owner
-        checkout.scope = owner.scope
         checkout.throws = owner.throws
         checkout.since = now = monotonic()
         if is_locked():
             return self._lend_uncounted(checkout)
-        if self._needs_attention and self.settings.leak_after != UNLIMITED:
-            checkout.origin = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
-        with LOCK:
-            if self._needs_attention:
-                self._watch()
-            idle = self.idle
-            if idle and not self.waiters:
-                slot = idle[-1]
-                if (
-                    now - slot.since < self._fresh_for
-                    and now < slot.expires
-                    and (self._probe is None or self._probe(slot.client))
-                ):
-                    del idle[-1]
-                    slot.state = LENT
-                    slot.checkout = checkout
-                    checkout.slot = slot
-                    owner.checkouts[checkout] = None
-                    if not self._listening:
-                        return slot.client
+        if not self.waiters:
+            with LOCK:
+                if self._needs_attention:
+                    self._attend(checkout)
+                if self.idle:
+                    slot = self.idle[-1]
+                    if (
+                        now - slot.since < self._fresh_for
+                        and now < slot.expires
+                        and (self._probe is None or self._probe(slot.client))
+                    ):
+                        del self.idle[-1]
+                        slot.state = LENT
+                        slot.checkout = checkout
+                        checkout.slot = slot
+                        owner.checkouts[checkout] = None
+                        if not self._listening:
+                            return slot.client
         try:
             client = self._wait(checkout, now, timeout) if checkout.slot is None else checkout.slot.client
             if self._listening:
@@ -92,6 +89,11 @@ class ConnectionQueue(QueueMoves):
             self.take_back(checkout, inline=True)
             raise
         return client
+
+    def _attend(self, checkout: Checkout) -> None:
+        self._watch()
+        if self.settings.leak_after != UNLIMITED and checkout.origin is None:
+            checkout.origin = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
 
     def _lend_uncounted(self, checkout: Checkout) -> object:
         """For a signal handler or finalizer that has cut into the accounting: no turn can come until it returns."""
@@ -119,6 +121,8 @@ class ConnectionQueue(QueueMoves):
         if hub.thread is None:
             hub.notice_patching()
         with LOCK:
+            if self._needs_attention:
+                self._attend(checkout)
             if self.closed or len(self.waiters) >= settings.max_waiting:
                 self._refuse(checkout.owner)
             checkout.deadline, checkout.error = UNLIMITED if own_timer else deadline, None
@@ -186,11 +190,26 @@ class ConnectionQueue(QueueMoves):
     def release(self, checkout: Checkout, inline: bool = True) -> None:
         """`take_back` for holders, which may be finalizers or signal handlers in the middle of the accounting."""
         if is_locked():
-            self.hub.later(partial(self.take_back, checkout))
-        elif self.hooks.reset is not None or (self.hooks.exclusive and self.was_interrupted(checkout)):
-            self.take_back(checkout, inline)
-        else:
-            self._settle(checkout, False)
+            return self.hub.later(partial(self.take_back, checkout))
+        # The usual case in one step: nothing can have hit the holder, and nothing keeps the slot from the idle list.
+        if not (self.waiters or self.hooks.reset or self._listening or checkout.broken or checkout.interrupted):
+            now, hub, owner = monotonic(), self.hub, checkout.owner
+            with LOCK:
+                if (
+                    gettrace() is hub.tracer
+                    and (slot := checkout.slot) is not None
+                    and now < slot.expires
+                    and checkout.throws == owner.throws
+                    and checkout.since > hub.untraced_at
+                    and not (self.waiters or self._may_retire or self.limit.pressed)
+                ):
+                    del owner.checkouts[checkout]
+                    checkout.slot = slot.checkout = None
+                    slot.uses += 1
+                    slot.since = now
+                    slot.state = IDLE
+                    return self.idle.append(slot)
+        self.take_back(checkout, inline)
 
     def take_back(self, checkout: Checkout, inline: bool = False) -> None:
         """End `checkout`, whatever it has come to. Harmless a second time. Blocks only for an `inline` reset."""
@@ -228,15 +247,10 @@ class ConnectionQueue(QueueMoves):
     def _settle(self, checkout: Checkout, must_reset: bool) -> None:
         now = monotonic()
         with LOCK:
-            slot, held = checkout.slot, checkout.owner.checkouts
-            if checkout in held:
-                del held[checkout]
+            slot = checkout.slot
             if slot is None:
-                if checkout in self.waiters:
-                    del self.waiters[checkout]
-                if checkout.waiter is not None and not self.slots:
-                    self._watch()  # it may have been left alone until this waiter's deadline
-                return
+                return self._withdraw(checkout)
+            del checkout.owner.checkouts[checkout]
             checkout.slot = slot.checkout = None
             slot.state = LOOSE
             slot.uses += 1
@@ -254,6 +268,15 @@ class ConnectionQueue(QueueMoves):
         if self._listening and checkout.waiter is None:
             self._emit("release", now - checkout.since, checkout.owner)
 
+    def _withdraw(self, checkout: Checkout) -> None:
+        held = checkout.owner.checkouts
+        if checkout in held:
+            del held[checkout]
+        if checkout in self.waiters:
+            del self.waiters[checkout]
+        if checkout.waiter is not None and not self.slots:
+            self._watch()  # it may have been left alone until this waiter's deadline
+
     def revoke(self, checkout: Checkout) -> None:
         """Close a lent connection under its holder."""
         checkout.broken = True
@@ -266,7 +289,7 @@ class ConnectionQueue(QueueMoves):
             if checkout in held:
                 del held[checkout]
                 heir.checkouts[checkout] = None
-                checkout.owner, checkout.scope, checkout.throws = heir, heir.scope, heir.throws
+                checkout.owner, checkout.throws = heir, heir.throws
 
     # Orders from its pool or driver. The caller holds LOCK.
 

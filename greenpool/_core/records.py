@@ -42,7 +42,7 @@ class QueueRecords:
         self.closed = False
         self.paused = paused  # the server is known to be down, so `min_size` is not kept up
         self.last_failure: BaseException | None = None
-        self._shrinking = False  # a resize has left more slots than `max_size`
+        self._may_retire = True  # a free slot may have to go for `max_uses`, or because a resize has left too many
         self.pacing = Pacing()
         self._backing_off = False  # the last failure was kept from the waiters
         self._warned = False  # that `min_size` cannot be kept
@@ -56,7 +56,7 @@ class QueueRecords:
         self.settings = settings
         checked = self.hooks.check or self.hooks.probe
         self._fresh_for = min(settings.max_idle, settings.check_after if checked else UNLIMITED)
-        self._max_uses = settings.max_uses
+        self._may_retire = True
 
     def staying(self) -> int:
         return len(self.slots) - len(self._closing)
@@ -104,8 +104,12 @@ class QueueRecords:
         return len(self.slots) < self.settings.min_size and not self.paused
 
     def _has_surplus(self) -> bool:
-        self._shrinking = self.staying() > self.settings.max_size
-        return self._shrinking
+        return self.staying() > self.settings.max_size
+
+    def _is_spent(self, slot: Slot) -> bool:
+        surplus = self._has_surplus()
+        self._may_retire = surplus or self.settings.max_uses != UNLIMITED
+        return surplus or slot.uses >= self.settings.max_uses
 
     def note_demand(self) -> None:
         """Called at each tick. A long queue counts as a short one, so that it is soon forgotten."""

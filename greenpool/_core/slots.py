@@ -6,7 +6,7 @@ import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 from traceback import StackSummary
-from typing import Any, Protocol
+from typing import Any
 
 from greenlet import greenlet
 
@@ -108,10 +108,6 @@ class Slot:
         self.abandoned = False  # its job is given up, but the worker has not returned yet
 
 
-class Lender(Protocol):
-    def take_back(self, checkout: Checkout, inline: bool = False) -> None: ...
-
-
 class Checkout:
     """One request for a slot: it waits, holds the slot, and ends. It is never used again.
 
@@ -120,13 +116,12 @@ class Checkout:
 
     # `acquire` sets these. A constructor would cost a lease a tenth more, and so would defaults on the class.
     __slots__ = (
-        *("queue", "owner", "scope", "since", "throws", "slot", "interrupted", "broken", "origin"),
+        *("queue", "owner", "since", "throws", "slot", "interrupted", "broken", "origin"),
         *("waiter", "error", "deadline"),
     )
 
-    queue: Lender
+    queue: object
     owner: GreenletState
-    scope: OpenScope | None  # the innermost one when it was made
     since: float
     throws: int  # the owner's count when it got the connection
     slot: Slot | None
@@ -138,15 +133,8 @@ class Checkout:
     deadline: float  # likewise; finite if the housekeeper, not a timer of its own, ends the wait
     is_lease = False
 
-    def end(self, interrupted: bool, inline: bool = False) -> None:
-        """End it from outside."""
-        if interrupted:
-            self.interrupted = True
-        self.queue.take_back(self, inline)
-
     def scope_ended(self, scope: OpenScope, interrupted: bool, inline: bool) -> None:
-        if scope is self.scope:
-            self.end(interrupted, inline)
+        """As in `Held`. Unless its kind says otherwise, a checkout outlasts every scope."""
 
     def owner_ended(self, interrupted: bool) -> None:
-        self.end(interrupted)
+        raise NotImplementedError

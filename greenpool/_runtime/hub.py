@@ -11,7 +11,7 @@ from typing import Protocol
 from greenlet import GreenletExit, getcurrent, gettrace, greenlet
 
 from greenpool._runtime import native, plugins, tracing
-from greenpool._runtime.forks import after_fork, check_fork
+from greenpool._runtime.forks import UNFORKED, after_fork, check_fork
 from greenpool._runtime.native import LOCK, is_locked, monotonic, thread_id
 from greenpool.interfaces import IDescriptorWaits, IExpiringWaits, IRuntime
 from greenpool.settings import UNLIMITED
@@ -290,7 +290,8 @@ class Hubs:
 
     def current(self) -> HubContext:
         """The context of the calling thread. The first call chooses the runtime."""
-        check_fork()
+        if not UNFORKED[0]:
+            check_fork()
         hub: HubContext | None = getattr(self._local, "hub", None)
         if hub is not None and not hub.left:
             return hub

@@ -3,12 +3,12 @@
 import _signal  # type: ignore[import-not-found]
 import contextlib
 import dis
-import functools
 import inspect
 import itertools
 import math
 import signal
 import sys
+from collections.abc import Callable
 from types import CodeType, FrameType
 
 _OP = dis.opmap
@@ -20,7 +20,21 @@ _WITH, _BEFORE = (_OP["BEFORE_WITH"], 0) if "BEFORE_WITH" in _OP else (_OP["LOAD
 _SIGNALS = [int(number) for number in signal.valid_signals()]
 
 
-@functools.lru_cache(4096)
+def _cached(ask: Callable[[CodeType, int, int], bool]) -> Callable[[CodeType, int, int], bool]:
+    """`lru_cache` would hash the whole code object at each call, with every function that is defined in it."""
+    answers: dict[tuple[int, int, int], tuple[bool, CodeType]] = {}  # each keeps its code, and so the id
+
+    def recall(code: CodeType, first: int, second: int) -> bool:
+        known = answers.get(key := (id(code), first, second))
+        if known is None:
+            if len(answers) >= 4096:
+                answers.clear()
+            known = answers[key] = ask(code, first, second), code
+        return known[0]
+
+    return recall
+
+
 def _withs_around(code: CodeType, offset: int) -> frozenset[int]:
     """The `with` statements whose bodies hold this instruction, each as the offset of its exception handler."""
     entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
@@ -31,13 +45,16 @@ def _withs_around(code: CodeType, offset: int) -> frozenset[int]:
     return _withs_around(code, handler) | ({handler} if is_with else set())
 
 
-@functools.lru_cache(4096)
+_is_in_any_body = _cached(lambda code, offset, _: bool(_withs_around(code, offset)))
+
+
+@_cached
 def _is_in_body(code: CodeType, entered_at: int, offset: int) -> bool:
     entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
     return next(each.target for each in entries if each.start > entered_at) in _withs_around(code, offset)
 
 
-@functools.lru_cache(4096)
+@_cached
 def _is_other_call(code: CodeType, first: int, second: int) -> bool:
     """By the place in the source, since one call can show as several instructions."""
     places = [next(itertools.islice(code.co_positions(), offset // 2, None)) for offset in (first, second)]
@@ -81,9 +98,9 @@ class Indirect:
                 self._callbacks = vars(self._stack)["_exit_callbacks"]
             elif code is not _ENTER_GENERATOR:
                 passed[frame] = offset
-                if seeks_with and (_withs_around(code, offset) or not self._stack_users):
+                if seeks_with and (_is_in_any_body(code, offset, 0) or not self._stack_users):
                     self._stack_users, self.can_suspend = dict(passed), suspends
-                    seeks_with = not _withs_around(code, offset)
+                    seeks_with = not _is_in_any_body(code, offset, 0)
             frame = frame.f_back if goes_on else None
 
     def is_run_by(self, frame: FrameType) -> bool:
@@ -101,11 +118,11 @@ Site = tuple[FrameType, int] | Indirect
 """Where a block was entered. A pair is the frame and instruction of a plain `with` statement in a plain function."""
 
 
-def locate(frame: FrameType) -> Site:
-    """The site of the block that `frame` is entering now."""
+def plain_site(frame: FrameType) -> Site | None:
+    """The site of the block that `frame` is entering now, unless it is `Indirect`."""
     code, offset = frame.f_code, frame.f_lasti
     if code.co_flags & _SUSPENDS or code.co_code[offset - _BEFORE] != _WITH:
-        return Indirect(frame)
+        return None
     return frame, offset
 
 
@@ -114,9 +131,9 @@ def can_suspend(site: Site | None) -> bool:
     return isinstance(site, Indirect) and site.can_suspend
 
 
-def depth(site: Site | None) -> int | None:
+def depth(site: Site | None, caller: FrameType | None = None) -> int | None:
     """How many frames lie between the caller and the block that it runs inside, or None if it does not."""
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = caller or sys._getframe(1)
     count = 0
     if isinstance(site, tuple):
         own, entered_at = site
@@ -136,16 +153,18 @@ def signal_handlers() -> set[object]:
     return {getattr(handler, "__code__", None) for handler in filter(callable, map(_signal.getsignal, _SIGNALS))}
 
 
-def intrusion_depth() -> float:
-    """As `depth`, for the signal handler or finalizer that the caller runs in. That is inside no block beyond it."""
-    handlers = {*map(id, signal_handlers())}
-    frame: FrameType | None = sys._getframe(1)
-    count = 0
-    while frame is not None:
-        if (code := frame.f_code).co_name == "__del__" or id(code) in handlers:
-            return count
-        frame, count = frame.f_back, count + 1
-    return math.inf
+def is_intruding(caller: FrameType | None = None, within: float = math.inf) -> bool:
+    """Whether a signal handler or finalizer is among the caller's `within` innermost frames."""
+    frame: FrameType | None = caller or sys._getframe(1)
+    candidates = []
+    while frame is not None and within:
+        code = frame.f_code
+        if code.co_name == "__del__":
+            return True
+        if code.co_argcount >= 2 or code.co_flags & inspect.CO_VARARGS:  # a handler is given two arguments
+            candidates.append(id(code))
+        frame, within = frame.f_back, within - 1
+    return bool(candidates) and not {*map(id, signal_handlers())}.isdisjoint(candidates)
 
 
 def is_cut_short(site: Site | None) -> bool:
@@ -153,4 +172,4 @@ def is_cut_short(site: Site | None) -> bool:
 
     A signal handler can raise before the first instruction of `__exit__`.
     """
-    return isinstance(site, tuple) and depth(site) is None and intrusion_depth() == math.inf
+    return isinstance(site, tuple) and depth(site) is None and not is_intruding()

@@ -38,7 +38,7 @@ class GreenletState:
 
     __slots__ = (
         *("attached", "checkouts", "ended_well", "failed", "greenlet", "hub", "is_listening"),
-        *("refusals", "scope", "scopes", "thread", "throws"),
+        *("refusals", "scopes", "thread", "throws"),
     )
 
     def __init__(self, owner: greenlet | None) -> None:
@@ -47,7 +47,6 @@ class GreenletState:
         self.hub: HubContext | None = None
         self.checkouts: dict[Held, None] = {}
         self.scopes: list[OpenScope] = []  # in the order of their opening
-        self.scope: OpenScope | None = None  # the last of them
         self.throws = 0
         self.refusals = 0  # how often a pool has had no room for it; frameworks swallow the errors
         self.ended_well = False
