@@ -52,7 +52,7 @@ class EventletRuntime:
             if timer is not None:
                 timer.cancel()
 
-    def wake(self, waiter: Any, urgent: bool = False) -> None:
+    def wake(self, waiter: Any) -> None:
         hubs.get_hub().schedule_call_global(0, waiter.resume)
 
     def spawn(self, work: Callable[[], object]) -> None:

@@ -23,9 +23,6 @@ class GeventRuntime:
         hub = get_hub()
         self._loop: Any = hub.loop
         self.waiter = partial(Waiter, hub)
-        # Only the default loop, libev in C, can put an event at the head of those that it is dispatching.
-        self._express: Any = self._loop.idle() if type(self._loop).__module__ == "gevent.libev.corecext" else None
-        self._express_is_free = self._express is not None
 
     @staticmethod
     def is_patched() -> bool:
@@ -56,20 +53,8 @@ class GeventRuntime:
             if timer is not None:
                 timer.close()
 
-    def wake(self, waiter: Any, urgent: bool = False) -> None:
-        # Callbacks wait for the end of the turn's events. Connections would then be used in waves, whose
-        # allocations keep the collector busy. One at a time, so that a chain of them cannot starve the loop.
-        if urgent and self._express_is_free and self._loop.pendingcnt and not self._express.pending:
-            self._express.feed(0, self._resume, waiter)
-        else:
-            self._loop.run_callback(waiter.switch, None)
-
-    def _resume(self, waiter: Any) -> None:
-        try:
-            self._express_is_free = False
-            waiter.switch(None)
-        finally:
-            self._express_is_free = True
+    def wake(self, waiter: Any) -> None:
+        self._loop.run_callback(waiter.switch, None)
 
     def spawn(self, work: Callable[[], object]) -> None:
         spawn_raw(work)

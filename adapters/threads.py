@@ -26,7 +26,7 @@ class ThreadRuntime:
     def park(self, waiter: Any, timeout: float | None, background: bool) -> None:
         waiter.acquire(timeout=-1 if timeout is None else timeout)
 
-    def wake(self, waiter: Any, urgent: bool = False) -> None:
+    def wake(self, waiter: Any) -> None:
         if waiter.locked():
             waiter.release()
 

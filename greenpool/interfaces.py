@@ -31,11 +31,8 @@ class IRuntime(Interface):
         A `background` wait must not keep the hub from finishing.
         """
 
-    def wake(waiter: Any, urgent: bool = False) -> None:
-        """End the waiter's `park` soon. Never yields. May come early, late or twice.
-
-        `urgent` is a hint that many wait, and a connection lies unused until this one runs.
-        """
+    def wake(waiter: Any) -> None:
+        """End the waiter's `park` soon. Never yields. May come early, late or twice."""
 
     def spawn(work: Callable[[], object]) -> None:
         """Run `work` soon, beside the caller. Never yields."""

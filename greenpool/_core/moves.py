@@ -41,8 +41,6 @@ from greenpool._runtime.state import GreenletState
 from greenpool._runtime.waiting import copy_exception
 from greenpool.settings import UNLIMITED, Settings
 
-# Waking in waves is cheapest, until the queue is so long that waiters' objects outlive the young collections.
-LONG_QUEUE = 256
 # A connect that fails after the hub was blocked for this long may only have met its driver's timeout.
 LONG_BLOCK = 1.0
 REFILL_EVERY = 5.0  # while `min_size` has to wait for room
@@ -79,7 +77,7 @@ class QueueMoves(QueueRecords):
             self._retire(slot, Reason.IDLE)
         elif self.waiters:
             checkout = next(iter(self.waiters))
-            self.hub.wake(checkout.waiter, len(self.waiters) > LONG_QUEUE)
+            self.hub.wake(checkout.waiter)
             del self.waiters[checkout]
             slot.state = LENT
             slot.checkout = checkout

@@ -100,10 +100,10 @@ class HubContext:
             lost = max(now - self.blocked_from, 0)
             self._blocked_for, self.blocked_from = self._blocked_for + lost, now + within + LATE
 
-    def wake(self, waiter: object, urgent: bool = False) -> None:
+    def wake(self, waiter: object) -> None:
         """Like `IRuntime.wake`, from any thread."""
         if self.thread is None or self.thread == thread_id():
-            self.runtime.wake(waiter, urgent)
+            self.runtime.wake(waiter)
         else:
             self._chores.append(partial(self.runtime.wake, waiter))
 
