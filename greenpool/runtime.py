@@ -1,6 +1,7 @@
 """What drivers and adapters may use of the hub that they run in, whichever runtime that is."""
 
 from greenpool._api.factories import label_of
+from greenpool._api.registry import registry
 from greenpool._runtime.forks import (
     INHERITED,
     after_fork,
@@ -39,11 +40,14 @@ __all__ = [
     "poll",
     "pristine",
     "process_id",
+    "records",
     "sever",
     "sever_worker",
     "shut_down",
     "thread",
 ]
+
+records = registry.records
 
 
 def all_hubs() -> list[HubContext]:

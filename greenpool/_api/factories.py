@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from greenpool._api.interfaces import IDriver, ITransactional
 from greenpool._core.slots import ConnectionHooks
 from greenpool._runtime import plugins
-from greenpool.interfaces import IDriver, ITransactional
 
 Hook = Callable[[Any], object]
 HOOKS = ("check", "reset", "close")

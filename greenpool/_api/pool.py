@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Generic, Self, TypeVar, Unpack, cast
 
 from greenpool._api import closing, factories
+from greenpool._api.interfaces import IDriver
 from greenpool._api.lease import Lease, Steps, current, release_current
 from greenpool._api.loans import Loan
 from greenpool._api.proxy import Proxy
@@ -19,7 +20,6 @@ from greenpool._runtime.forks import check_fork
 from greenpool._runtime.native import LOCK, monotonic
 from greenpool._runtime.state import current_state
 from greenpool._runtime.waiting import poll
-from greenpool.interfaces import IDriver
 from greenpool.settings import Count, Seconds, Settings, SettingsKeywords, seconds
 
 T = TypeVar("T")

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import TypeVar
 from weakref import WeakValueDictionary, ref
 
 from greenpool._api.keys import Tokens
@@ -9,6 +10,8 @@ from greenpool._core.local import Commons, PoolCore
 from greenpool._core.slots import Counters
 from greenpool._runtime.forks import after_fork, check_fork
 from greenpool._runtime.native import LOCK
+
+T = TypeVar("T")
 
 
 class Spelling:
@@ -36,6 +39,12 @@ class Registry:
         # A key with a listener or callable never seen before may never be asked for again. Only the latest few
         # are kept for their connections' sake; the rest end with their last reference.
         self.on_trial: deque[object] = deque(maxlen=8)
+        self._records: dict[type, object] = {}
+
+    def records(self, kind: type[T]) -> T:
+        """The process's one `kind()`, for what a driver or exporter must know across pools. A forked child keeps it."""
+        found = self._records.get(kind)
+        return self._records.setdefault(kind, kind()) if found is None else found  # type: ignore[return-value]
 
     def cores(self) -> list[PoolCore]:
         """Those of the open pools."""

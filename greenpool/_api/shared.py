@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, cast
 
 from greenlet import getcurrent
+from zope.interface import Attribute, Interface
 
 from greenpool._api.holds import Hold, find_hold
 from greenpool._api.lease import Lease, Steps, current
@@ -20,7 +21,6 @@ from greenpool._runtime.forks import UNFORKED, check_fork
 from greenpool._runtime.hub import HubContext
 from greenpool._runtime.native import LOCK, monotonic
 from greenpool._runtime.state import GreenletState, OpenScope, current_state
-from greenpool.interfaces import IMultiplexer
 from greenpool.settings import UNLIMITED, Seconds, Settings
 
 T = TypeVar("T")
@@ -196,6 +196,27 @@ class SharedLocalPool(LocalPool):
         return super().is_drained()
 
 
+class IMultiplexer(Interface):
+    """Stands behind one client that every greenlet shares, and whose sockets are pooled."""
+
+    errors = Attribute("The `greenpool.errors.ErrorTypes` that its pool raises.")
+
+    def make_client(pool: SharedPool[Any]) -> object:
+        """The pool's client. It must refer to the pool, and start nothing."""
+
+    def make_local(core: PoolCore, hub: HubContext) -> SharedLocalPool:
+        """`SharedLocalPool(core, hub, hooks)` or a subclass's: the pool's share of one process and hub. Does no I/O."""
+
+    def time_left() -> float | None:
+        """What remains of a deadline that the caller set in the client's own way."""
+
+    def before_close(pool: SharedPool[Any], timeout: float) -> None:
+        """Say goodbye to the server, within `timeout`."""
+
+    def before_clear(pool: SharedPool[Any]) -> None:
+        """Read again whatever new connections take from files."""
+
+
 class SharedCore(PoolCore):
     def __init__(self, driver: IMultiplexer, settings: Settings, name: str, key: str) -> None:
         permits = ConnectionHooks(dict, _return_kept, reset=_return_kept, permits=True, errors=driver.errors)
@@ -209,7 +230,7 @@ class SharedCore(PoolCore):
         return local
 
     def before_close(self, deadline: float) -> None:
-        if (pool := self.handle()) is not None:
+        if isinstance(pool := self.handle(), SharedPool):
             self.driver.before_close(pool, deadline - monotonic())
 
 

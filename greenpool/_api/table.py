@@ -7,20 +7,20 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, TypeVar, overload
+from functools import cache, partial
+from typing import Any, TypeVar, cast, overload
 
 from greenpool._api import factories
+from greenpool._api.interfaces import IDriver, IScheme, Recipe
 from greenpool._api.keys import SCALARS, Fingerprint, Suffix, snapshot
 from greenpool._api.pool import Pool
 from greenpool._api.registry import registry
-from greenpool._api.shared import SharedCore, SharedPool
+from greenpool._api.shared import IMultiplexer, SharedCore, SharedPool
 from greenpool._core.local import PoolCore
 from greenpool._core.slots import ConnectionHooks
 from greenpool._runtime import plugins
 from greenpool._runtime.forks import check_fork
 from greenpool._runtime.native import LOCK
-from greenpool.interfaces import IDriver, IMultiplexer, Recipe
 from greenpool.settings import NAMES, Settings, suggest
 
 T = TypeVar("T")
@@ -134,13 +134,18 @@ def _wrap(core: PoolCore) -> Pool[object]:
     return SharedPool(core) if isinstance(core, SharedCore) else Pool(core)
 
 
+@cache
+def _scheme(name: str) -> IScheme:
+    return cast(IScheme, plugins.verified(IScheme, plugins.scheme_class(name)()))
+
+
 def _read_url(url: str, options: Options, settings: Options) -> Recipe:
     url = url.strip()
     if scheme := _SCHEME.match(url):
         name = scheme[1].lower()
-        return plugins.scheme(name).parse(name + url[len(name) :], options, settings)
+        return _scheme(name).parse(name + url[len(name) :], options, settings)
     if _CONNINFO.match(url):
-        return plugins.scheme("postgresql").parse(url, options, settings)
+        return _scheme("postgresql").parse(url, options, settings)
     raise ValueError("the URL must start with a scheme, such as mongodb://")
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from greenpool._api.holds import Block, Hold
+from greenpool._api.interfaces import ITransactional
 from greenpool._api.lease import Steps
 from greenpool._runtime.forks import UNFORKED, check_fork
 from greenpool.errors import PoolError
-from greenpool.interfaces import ITransactional
 
 
 class Transactions(Steps):

@@ -12,8 +12,8 @@ from greenlet import GreenletExit, getcurrent, gettrace, greenlet
 
 from greenpool._runtime import native, plugins, tracing
 from greenpool._runtime.forks import UNFORKED, after_fork, check_fork
+from greenpool._runtime.interfaces import IDescriptorWaits, IExpiringWaits, IRuntime
 from greenpool._runtime.native import LOCK, is_locked, monotonic, thread_id
-from greenpool.interfaces import IDescriptorWaits, IExpiringWaits, IRuntime
 from greenpool.settings import UNLIMITED
 
 TICK = 0.1

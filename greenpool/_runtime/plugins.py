@@ -11,7 +11,6 @@ from zope.interface import Invalid
 from zope.interface.verify import verifyObject
 
 from greenpool.errors import PatchError
-from greenpool.interfaces import IScheme
 
 RUNTIMES = "greenpool.runtimes"
 DRIVERS = "greenpool.drivers"
@@ -43,10 +42,8 @@ def verified(interface: Any, candidate: Any) -> Any:
     raise TypeError(f"{type(candidate).__qualname__} breaks {interface.__name__}: {details}")
 
 
-@functools.cache
-def scheme(name: str) -> IScheme:
-    found: IScheme = verified(IScheme, _load(DRIVERS, name, "URL scheme")())
-    return found
+def scheme_class(name: str) -> Any:
+    return _load(DRIVERS, name, "URL scheme")
 
 
 def runtime_class(name: str) -> Any:

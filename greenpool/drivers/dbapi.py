@@ -17,12 +17,14 @@ from zope.interface import implementer
 from greenpool.drivers.hanging_up import SOCKET_DEPTH, hanging_up_after, input_poller
 from greenpool.errors import PoolError
 from greenpool.interfaces import ITransactional
-from greenpool.runtime import current_hub, current_state, find_sockets, label_of, log
+from greenpool.runtime import current_hub, current_state, find_sockets, label_of, log, records
 from greenpool.settings import seconds
 
 _SELECT_ONE = re.compile(r"(?<=^select )1(?=\s+from\b|\s+as\b|\s*;?\s*$)", re.IGNORECASE)
 
-_reported: set[tuple[str, str]] = set()
+
+class _Reported(set[tuple[str, str]]):
+    """The modules that block the hub, each with the pool that has said so."""
 
 
 class _Cursor(Protocol):
@@ -208,8 +210,8 @@ def _has_socket(item: object, depth: int = 3) -> bool:
 
 
 def _report_blocking(label: str, module: str, runtime_name: str) -> None:
-    if (label, module) not in _reported:
-        _reported.add((label, module))
+    if (label, module) not in (reported := records(_Reported)):
+        reported.add((label, module))
         log.warning(
             "%s: %s does not yield to %s, so each query blocks every greenlet and queries run one at a time. "
             "Use a module that is pure Python or cooperates, or accept this with DBAPI(..., blocking=True).",

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable
+from typing import Generic, TypeVar
 
 from greenlet import GreenletExit, getcurrent, greenlet
 
-from greenpool.runtime import HubContext, after_fork, monotonic
+from greenpool.runtime import HubContext, after_fork, monotonic, records
 
 PENDING = object()
 """The outcome of a call that has none yet."""
@@ -67,7 +68,7 @@ class Gathering(Generic[C]):
 
     def start_sender(self) -> None:
         """It runs after the greenlets that are ready now."""
-        _under_way[self] = None
+        records(_UnderWay)[self.dismiss] = self.hub
         self.hub.watch(self)
         self.hub.spawn(self._run)
         self._spawned_at = monotonic()
@@ -114,7 +115,7 @@ class Gathering(Generic[C]):
 
     def _end(self) -> None:
         self.seal()
-        _under_way.pop(self, None)
+        records(_UnderWay).pop(self.dismiss, None)
         self.hub.watched.pop(self, None)
 
     # In the housekeeper.
@@ -139,15 +140,16 @@ def pass_turn(hub: HubContext) -> None:
     runtime.park(waiter, None, False)
 
 
-_under_way: dict[Gathering[Any], None] = {}
+class _UnderWay(dict[Callable[[], None], HubContext]):
+    """The `dismiss` of each gathering that has a sender."""
 
 
 def _dismiss_parents_callers() -> None:
     """A sender that had not begun at the fork never runs in the child, so nothing else would wake them."""
-    for gathering in list(_under_way):
-        if gathering.hub.is_here():
-            gathering.dismiss()
-    _under_way.clear()
+    for dismiss, hub in list(records(_UnderWay).items()):
+        if hub.is_here():
+            dismiss()
+    records(_UnderWay).clear()
 
 
 after_fork(_dismiss_parents_callers)

@@ -9,6 +9,7 @@ from opentelemetry.metrics import CallbackOptions, Meter, MeterProvider, Observa
 
 from greenpool import Event, add_listener, remove_listener
 from greenpool.metrics.series import BUCKETS, MAX_NAMES, Series
+from greenpool.runtime import records
 
 PREFIX = "db.client.connection."
 POOL, STATE = PREFIX + "pool.name", PREFIX + "state"
@@ -27,8 +28,9 @@ _TIMED = {
     "connect": ("create_time", "Time to open a connection."),
 }
 
-# A provider keeps an instrument and its first callback for good, so they are made once and switched on and off.
-_made: dict[MeterProvider | None, _Instruments] = {}
+
+class _Made(dict[MeterProvider | None, "_Instruments"]):
+    """A provider keeps an instrument and its first callback for good, so they are made once and switched on and off."""
 
 
 def install(meter_provider: MeterProvider | None = None, *, max_names: int | str | None = MAX_NAMES) -> None:
@@ -36,17 +38,17 @@ def install(meter_provider: MeterProvider | None = None, *, max_names: int | str
 
     The first `max_names` names, without their suffixes, are attributes; later ones are summed under "other".
     """
-    series = Series(max_names)
-    if meter_provider not in _made:
-        _made[meter_provider] = _Instruments(get_meter("greenpool", meter_provider=meter_provider))
-    instruments = _made[meter_provider]
+    series, made = Series(max_names), records(_Made)
+    if meter_provider not in made:
+        made[meter_provider] = _Instruments(get_meter("greenpool", meter_provider=meter_provider))
+    instruments = made[meter_provider]
     instruments.series = instruments.series or series
     add_listener(instruments.record)
 
 
 def uninstall(meter_provider: MeterProvider | None = None) -> None:
     """Stop exporting. Harmless if `install` was not called."""
-    instruments = _made.get(meter_provider)
+    instruments = records(_Made).get(meter_provider)
     if instruments is not None:
         remove_listener(instruments.record)
         instruments.series = None

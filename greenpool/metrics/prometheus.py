@@ -9,11 +9,13 @@ from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histo
 
 from greenpool import Event, add_listener, remove_listener
 from greenpool.metrics.series import BUCKETS, MAX_NAMES, Series
-from greenpool.runtime import HubContext, current_hub, monotonic
+from greenpool.runtime import HubContext, current_hub, monotonic, records
 
 REFRESH = 1.0
 
-_installed: dict[CollectorRegistry, _Collector] = {}
+
+class _Installed(dict[CollectorRegistry, "_Collector"]):
+    pass
 
 
 def install(registry: CollectorRegistry = REGISTRY, *, max_names: int | str | None = MAX_NAMES) -> None:
@@ -21,16 +23,16 @@ def install(registry: CollectorRegistry = REGISTRY, *, max_names: int | str | No
 
     The first `max_names` names, without their suffixes, are labels; later ones are summed under "other".
     """
-    if registry not in _installed:
+    if registry not in (installed := records(_Installed)):
         collector = _Collector(Series(max_names))
         registry.register(collector)
-        _installed[registry] = collector
+        installed[registry] = collector
         add_listener(collector.record)
 
 
 def uninstall(registry: CollectorRegistry = REGISTRY) -> None:
     """Stop exporting. Harmless if `install` was not called."""
-    collector = _installed.pop(registry, None)
+    collector = records(_Installed).pop(registry, None)
     if collector is not None:
         remove_listener(collector.record)
         registry.unregister(collector)

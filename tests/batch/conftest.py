@@ -2,8 +2,9 @@ import pytest
 
 import greenpool
 from greenpool._api.registry import registry
-from greenpool.drivers.mongo.batch import merging
+from greenpool.drivers.mongo.batch import traffic
 from greenpool.frameworks import pools
+from greenpool.runtime import records
 from tests.batch.support import merge_openly
 from tests.mongo.support import Commands
 from tests.support import eventually
@@ -21,7 +22,8 @@ def nothing_left_behind():
     yield
     for pool in pools():
         pool.close(timeout=1)
-    eventually(lambda: not registry.commons.limit.slots and not merging._open, timeout=5)
+    every = records(traffic.AllTraffic)
+    eventually(lambda: not registry.commons.limit.slots and not any(each.open for each in every.values()), timeout=5)
 
 
 @pytest.fixture(autouse=True)

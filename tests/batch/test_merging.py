@@ -18,6 +18,7 @@ from pymongo.read_concern import ReadConcern
 import greenpool
 from greenpool.drivers.mongo.batch import catalog, events, traffic
 from greenpool.drivers.mongo.batch.merging import MOST_BYTES, MOST_CALLS
+from greenpool.runtime import records
 from tests.batch.support import finds, inserts, occupied, settle, stalled, start, together
 from tests.support import PATIENCE, Task, eventually, green, run_program
 
@@ -297,11 +298,12 @@ def test_reads_merge_again_once_huge_documents_are_gone(items, plain, seen, monk
 
 def test_many_collections_take_bounded_memory(connect, name, monkeypatch):
     monkeypatch.setattr(catalog, "MOST_COLLECTIONS", 5)
-    monkeypatch.setattr(catalog, "_known", type(catalog._known)())
+    records(catalog.Catalog).clear()
     database = connect()[name]
     together(lambda n: database[f"c{n // 2}"].find_one(n), range(40))
-    assert len(catalog._known) == 5
-    eventually(lambda: gc.collect() is not None and not any(place[1].startswith(name) for place in traffic.current))
+    assert len(records(catalog.Catalog)) == 5
+    places = records(traffic.AllTraffic)
+    eventually(lambda: gc.collect() is not None and not any(place[1].startswith(name) for place in places))
 
 
 def test_batching_keeps_no_client_alive(connect, plain, name):

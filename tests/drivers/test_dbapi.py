@@ -62,7 +62,7 @@ def test_an_interrupted_holders_locks_are_gone_when_its_block_ends(database):
 
 
 def test_a_module_that_blocks_is_named_once(database, caplog, monkeypatch):
-    monkeypatch.setattr(dbapi, "_reported", set())
+    dbapi.records(dbapi._Reported).clear()
     lease_once(greenpool.Pool(DBAPI(database, blocking=True)))
     assert not caplog.records
     for _ in range(2):

@@ -71,7 +71,7 @@ def test_labels_are_bounded_and_hold_no_secret(registry):
 def test_a_release_in_a_finalizer_does_not_wait_for_a_lock_that_a_scrape_holds(registry):
     pool = greenpool.Pool(Factory())
     lease_once(pool)
-    lock = prometheus._installed[registry]._children["release", POOL]._sum._lock
+    lock = prometheus.records(prometheus._Installed)[registry]._children["release", POOL]._sum._lock
 
     def collect_under_the_lock():
         cycle = [leave_a_generator_holding(pool)]

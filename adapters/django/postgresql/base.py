@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import weakref
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +23,7 @@ from greenpool.adapters.django.postgresql.options import read_pool_options
 from greenpool.drivers import seams
 from greenpool.drivers.postgresql.connection import PooledConnection as Connection
 from greenpool.frameworks import Loan
-from greenpool.runtime import check_fork, process_id
+from greenpool.runtime import check_fork, process_id, records
 
 _USES = {
     "django.db.backends.postgresql.base": """
@@ -57,13 +58,16 @@ class _Entry:
         return True
 
 
-# By alias, and then by database: the test runner, and applications with tenants, change an alias's settings.
-_entries: dict[str, dict[object, _Entry]] = {}
+class _Entries(defaultdict[str, dict[object, _Entry]]):
+    """By alias, and then by database: the test runner, and applications with tenants, change an alias's settings."""
+
+    def __init__(self) -> None:
+        super().__init__(dict)
 
 
 def _close_pools(*aliases: str) -> None:
     for alias in aliases:
-        for entry in list(_entries.pop(alias, {}).values()):
+        for entry in list(records(_Entries).pop(alias, {}).values()):
             entry.pool.retire()
 
 
@@ -71,7 +75,7 @@ class DatabaseCreation(creation.DatabaseCreation):  # type: ignore[misc]
     """Django closes only its own alias's pool before it drops a test database, but a mirror's has it open too."""
 
     def _destroy_test_db(self, test_database_name: str, verbosity: int) -> None:
-        _close_pools(*_entries)
+        _close_pools(*records(_Entries))
         super()._destroy_test_db(test_database_name, verbosity)
 
 
@@ -100,7 +104,7 @@ class DatabaseWrapper(base.DatabaseWrapper):  # type: ignore[misc]
 
     def _entry(self, params: Mapping[str, Any]) -> _Entry:
         database = (params.get("dbname"), params.get("host"), params.get("port"), params.get("user"))
-        known = _entries.get(self.alias) or _entries.setdefault(self.alias, {})
+        known = records(_Entries)[self.alias]
         entry = known.get(database)
         if entry is not None:
             if (

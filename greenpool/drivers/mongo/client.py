@@ -18,13 +18,13 @@ from greenpool.drivers.mongo.config import config_for, surroundings
 from greenpool.drivers.mongo.connection import same_key
 from greenpool.drivers.mongo.driver import MongoDriver
 from greenpool.drivers.mongo.local import MongoLocalPool
-from greenpool.drivers.mongo.monitors import OpenClient, open_clients
+from greenpool.drivers.mongo.monitors import OpenClient, OpenClients
 from greenpool.drivers.mongo.tails import TailingClient
 from greenpool.drivers.mongo.view import KeyTopology, TopologyView
 from greenpool.errors import PoolClosed
 from greenpool.interfaces import Recipe
 from greenpool.multiplex import LOCK, SharedPool, find_pool
-from greenpool.runtime import thread
+from greenpool.runtime import records, thread
 
 Document = TypeVar("Document", bound=Mapping[str, Any])
 
@@ -77,7 +77,7 @@ class MongoClient(TailingClient[Document], BatchingClient[Document]):
             kwargs["type_registry"] = type_registry
         target = (self.HOST if host is None else host, self.PORT if port is None else port)
         self._bind(cast(SharedPool[object], find_pool(recipe_for, target, suffix, persistent, kwargs)))
-        open_clients[id(self)] = OpenClient(thread.get_ident(), self._greenpool_pool.key)
+        records(OpenClients)[id(self)] = OpenClient(thread.get_ident(), self._greenpool_pool.key)
         if self._driver.config.has_monitor_listeners and connect is not False:
             self._get_topology()  # the program may do nothing but listen
 
@@ -98,14 +98,14 @@ class MongoClient(TailingClient[Document], BatchingClient[Document]):
 
         With `persistent=False`, close its pool too. Others may be using a persistent one.
         """
-        open_clients.pop(id(self), None)
+        records(OpenClients).pop(id(self), None)
         self._end_tails()
         self._greenpool_pool.__exit__()
 
     def __del__(self) -> None:
         """There is nothing to warn about: a pool cleans up after itself."""
         if not sys.is_finalizing():
-            open_clients.pop(id(self), None)
+            records(OpenClients).pop(id(self), None)
 
     if hasattr(BatchingClient, "append_metadata"):  # libraries look for it, since PyMongo 4.13 has none
 

@@ -25,7 +25,7 @@ from greenpool.drivers.credentials import Login
 from greenpool.drivers.mongo import patching, seam
 from greenpool.drivers.mongo.options import Target, settings_as_keywords
 from greenpool.multiplex import compare_by_identity, fingerprint
-from greenpool.runtime import after_fork, monotonic
+from greenpool.runtime import after_fork, monotonic, records
 from greenpool.settings import UNLIMITED, Settings
 
 # Their `==` ignores their credentials.
@@ -84,7 +84,7 @@ class SharedConfig:
         self.monitoring = fingerprint(
             (seeds, watched, settings.connect_timeout, given, surroundings(), None if shared else os.urandom(16))
         )
-        _every.add(self)
+        records(_Configs).every.add(self)
 
     def _make_template(self) -> Template:
         keywords = dict(self.keywords)
@@ -152,18 +152,21 @@ class SharedConfig:
         return settings
 
 
-_every: weakref.WeakSet[SharedConfig] = weakref.WeakSet()
-_by_digest: weakref.WeakValueDictionary[str, SharedConfig] = weakref.WeakValueDictionary()
+class _Configs:
+    def __init__(self) -> None:
+        self.every: weakref.WeakSet[SharedConfig] = weakref.WeakSet()
+        self.by_digest: weakref.WeakValueDictionary[str, SharedConfig] = weakref.WeakValueDictionary()
 
 
 def config_for(target: Target, settings: Settings, digest: str | None) -> SharedConfig:
     if digest is None:
         return SharedConfig(target, settings, shared=False)
-    return _by_digest.get(digest) or _by_digest.setdefault(digest, SharedConfig(target, settings, shared=True))
+    by_digest = records(_Configs).by_digest
+    return by_digest.get(digest) or by_digest.setdefault(digest, SharedConfig(target, settings, shared=True))
 
 
 def _forget_parents_sessions() -> None:
-    for config in _every:
+    for config in records(_Configs).every:
         config.sessions.reset()
 
 

@@ -29,7 +29,7 @@ from greenpool.drivers.mongo import monitors, seam
 from greenpool.drivers.mongo.config import SharedConfig
 from greenpool.errors import PoolError
 from greenpool.multiplex import LOCK
-from greenpool.runtime import BackgroundCall, ChangeNotifier, HubContext, monotonic, patched_runtime, poll
+from greenpool.runtime import BackgroundCall, ChangeNotifier, HubContext, monotonic, patched_runtime, poll, records
 from greenpool.settings import UNLIMITED
 
 _generations = itertools.count(step=1 << 32)
@@ -219,7 +219,7 @@ class Deployment:
 
     def _withdraw(self) -> None:
         self._closed = True
-        _deployments.pop((self.hub, self.identity.digest), None)
+        records(_Deployments).pop((self.hub, self.identity.digest), None)
         self.hub.maintained.pop(self, None)
 
     def tend(self, now: float) -> None:
@@ -259,14 +259,15 @@ class Deployment:
             pool.cut_off()
 
 
-_deployments: dict[tuple[HubContext, str], Deployment] = {}
+class _Deployments(dict[tuple[HubContext, str], Deployment]):
+    """By hub, and by the digest of what monitors look at."""
 
 
 def join(member: Member, hub: HubContext, config: SharedConfig) -> Deployment:
     """The deployment for a key that wakes. The caller holds LOCK."""
-    place = (hub, config.monitoring.digest)
-    deployment = _deployments.get(place) or Deployment(hub, config)
+    place, deployments = (hub, config.monitoring.digest), records(_Deployments)
+    deployment = deployments.get(place) or Deployment(hub, config)
     hub.maintained[deployment] = deployment.members[member] = None
-    _deployments[place] = deployment
+    deployments[place] = deployment
     deployment.due = UNLIMITED
     return deployment

@@ -19,7 +19,7 @@ from pymongo.synchronous.pool import Connection, Pool
 from pymongo.synchronous.topology import Topology
 
 from greenpool.drivers.mongo import patching, seam
-from greenpool.runtime import HubContext, monotonic, sever, sever_worker, thread
+from greenpool.runtime import HubContext, monotonic, records, sever, sever_worker, thread
 
 
 class OpenClient(NamedTuple):
@@ -27,12 +27,12 @@ class OpenClient(NamedTuple):
     key: str
 
 
-open_clients: dict[int, OpenClient] = {}
-"""By id, each `MongoClient(...)` that is neither closed nor collected. PyMongo's would have monitors running."""
+class OpenClients(dict[int, OpenClient]):
+    """By id, each `MongoClient(...)` that is neither closed nor collected. PyMongo's would have monitors running."""
 
 
 def has_open_client(key: str) -> bool:
-    return any(client.key == key for client in list(open_clients.values()))
+    return any(client.key == key for client in list(records(OpenClients).values()))
 
 
 class MonitorPool(Pool):
@@ -125,7 +125,7 @@ def _can_be_joined(hub: HubContext) -> bool:
 
 def _keeps_hub_running() -> bool:
     here = thread.get_ident()
-    return any(client.thread == here for client in list(open_clients.values()))
+    return any(client.thread == here for client in list(records(OpenClients).values()))
 
 
 def _work_and_rest(work: Callable[[], object], executor: PeriodicExecutor) -> bool:

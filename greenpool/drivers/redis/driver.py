@@ -25,8 +25,8 @@ class RedisDriver:
         self._factory = make_factory(target)
         self._client_over = client_over
 
-    def make_client(self, pool: object) -> redis.Redis:
-        return self._client_over(Lender(cast(SharedPool[redis.Redis], pool), self._factory))
+    def make_client(self, pool: SharedPool[redis.Redis]) -> redis.Redis:
+        return self._client_over(Lender(pool, self._factory))
 
     def make_local(self, core: PoolCore, hub: HubContext) -> SharedLocalPool:
         return RedisLocalPool(core, hub, self._factory)
@@ -34,11 +34,11 @@ class RedisDriver:
     def time_left(self) -> float | None:
         return None
 
-    def before_close(self, pool: object, timeout: float) -> None:
+    def before_close(self, pool: SharedPool[redis.Redis], timeout: float) -> None:
         """A drain lets commands finish only if they have asked for a connection."""
-        for local in cast(SharedPool[redis.Redis], pool).local_pools().values():
+        for local in pool.local_pools().values():
             if (traffic := cast(RedisLocalPool, local).traffic) is not None and traffic.hub.is_here():
                 traffic.let_gathered_go()
 
-    def before_clear(self, pool: object) -> None:
+    def before_clear(self, pool: SharedPool[redis.Redis]) -> None:
         """Each new connection reads its TLS files by itself."""

@@ -10,7 +10,7 @@ from greenpool.drivers.mongo.batch.events import Fields
 from greenpool.drivers.mongo.batch.merging import LARGEST_CALL, LENIENT
 from greenpool.drivers.mongo.batch.seam import Collection
 from greenpool.multiplex import LOCK
-from greenpool.runtime import monotonic
+from greenpool.runtime import monotonic, records
 
 FRESH_FOR = 10.0
 MOST_COLLECTIONS = 10_000
@@ -26,7 +26,8 @@ class Facts:
         return monotonic() - self.learned < FRESH_FOR
 
 
-_known: OrderedDict[tuple[str, str], Facts] = OrderedDict()
+class Catalog(OrderedDict[tuple[str, str], Facts]):
+    """By key and full name, the newest last."""
 
 
 def _name(collection: Collection) -> tuple[str, str]:
@@ -35,19 +36,19 @@ def _name(collection: Collection) -> tuple[str, str]:
 
 def recall(collection: Collection) -> Facts | None:
     """Old facts still serve if they let reads merge, because every reply is checked. Others deserve a new look."""
-    facts = _known.get(_name(collection))
+    facts = records(Catalog).get(_name(collection))
     if facts is None or (facts.is_plain and facts.document_size <= LARGEST_CALL // 2) or facts.is_fresh():
         return facts
     return None
 
 
 def note(collection: Collection, is_plain: bool) -> None:
-    name = _name(collection)
+    name, known = _name(collection), records(Catalog)
     with LOCK:
-        earlier = _known.pop(name, None)
-        _known[name] = Facts(is_plain, monotonic(), min(earlier.document_size, LARGEST_CALL // 2) if earlier else 0)
-        if len(_known) > MOST_COLLECTIONS:
-            _known.popitem(last=False)
+        earlier = known.pop(name, None)
+        known[name] = Facts(is_plain, monotonic(), min(earlier.document_size, LARGEST_CALL // 2) if earlier else 0)
+        if len(known) > MOST_COLLECTIONS:
+            known.popitem(last=False)
 
 
 def look_up(collection: Collection) -> None:

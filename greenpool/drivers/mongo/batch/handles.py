@@ -10,6 +10,7 @@ from greenpool.drivers.gathering import ALONE
 from greenpool.drivers.mongo import direct
 from greenpool.drivers.mongo.batch import reads, traffic, writes
 from greenpool.drivers.mongo.batch.context import pool_of
+from greenpool.runtime import records
 
 Document = TypeVar("Document", bound=Mapping[str, Any])
 
@@ -22,7 +23,7 @@ def _merging(name: str, merge: Callable[..., object]) -> Callable[..., object]:
     def method(self: Collection[Document], *args: object, **kwargs: object) -> object:
         if (here := self.__dict__.get(attribute)) is None:
             place = (pool_of(self), self.full_name, name)
-            here = self.__dict__[attribute] = traffic.current.setdefault(place, traffic.Traffic())
+            here = self.__dict__[attribute] = records(traffic.AllTraffic).setdefault(place, traffic.Traffic())
         try:
             here.callers += 1
             if here.callers >= traffic.FEWEST_CALLERS:

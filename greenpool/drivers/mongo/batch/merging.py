@@ -41,8 +41,6 @@ _AGES = 1e6  # timers and PyMongo's log messages cannot take infinity
 _NO_TIME = 1e-9  # to PyMongo, a timeout of 0 is no limit
 _SERVERS_OWN = ("admin.", "config.", "local.", "$")
 
-_open: dict[object, object] = {}  # the batches that can be joined, by what their calls have in common
-
 
 class Call(gathering.Call, Generic[P]):
     """One caller's operation. Use it in a `with` block, at whose end the listeners hear how it went."""
@@ -144,13 +142,13 @@ class Batch(Gathering[Call[P]]):
         if size > LARGEST_CALL:
             here.look_in_vain()
             return ALONE
-        likeness = (here, call.hub, likeness, call.deadline == UNLIMITED)
-        batch = cast("Batch[P] | None", _open.get(likeness))
+        likeness = (call.hub, likeness, call.deadline == UNLIMITED)
+        batch = cast("Batch[P] | None", here.open.get(likeness))
         if batch is None or size > batch._room or len(batch.calls) >= MOST_CALLS:
             batch = cls(call.hub, collection, *options)
             batch._traffic, batch._likeness, batch._deliveries = here, likeness, here.deliveries
             batch.start_sender()
-            _open[likeness] = batch
+            here.open[likeness] = batch
         batch._room -= size
         try:
             batch._attend(call)
@@ -270,8 +268,8 @@ class Batch(Gathering[Call[P]]):
         return _until(max(call.deadline for call in self.calls))
 
     def seal(self) -> None:
-        if _open.get(self._likeness) is self:
-            del _open[self._likeness]
+        if self._traffic.open.get(self._likeness) is self:
+            del self._traffic.open[self._likeness]
 
     def last_word(self) -> object:
         if self.can_repeat or not self._sent:

@@ -9,12 +9,15 @@ REST = 400  # calls that do not look for a batch after one has looked in vain
 
 
 class Traffic:
-    """One kind of operation on one collection, for one key. It only guides, so threads may race on it."""
+    """One kind of operation on one collection, for one key. The counts only guide, so threads may race."""
 
     callers = 0  # merged or not
     resting = 0  # how many more calls go alone
     credit = 0  # calls in the last batch that was sent, less what vain looks have cost since
     deliveries = 0  # how often callers have been woken with their answers
+
+    def __init__(self) -> None:
+        self.open: dict[object, object] = {}  # the batches that can be joined, by what their calls have in common
 
     def look_in_vain(self) -> None:
         """Stragglers beside a crowd that merges do not stop it."""
@@ -24,5 +27,5 @@ class Traffic:
             self.resting = REST
 
 
-current: WeakValueDictionary[object, Traffic] = WeakValueDictionary()
-"""Each lasts as long as a collection object that has used it."""
+class AllTraffic(WeakValueDictionary[object, Traffic]):
+    """Each lasts as long as a collection object that has used it."""
