@@ -40,11 +40,12 @@ class Gathering(Generic[C]):
     """
 
     _spawned_at: float | None = None
-    _sender: greenlet | None = None
 
     def __init__(self, hub: HubContext) -> None:
         self.hub = hub
         self.calls: dict[C, None] = {}  # those that wait for an outcome, oldest first
+        self.has_sender = False
+        self.sender: greenlet | None = None  # once it has begun
 
     # What a driver fills in.
 
@@ -62,33 +63,29 @@ class Gathering(Generic[C]):
 
     # In the callers.
 
-    @property
-    def has_sender(self) -> bool:
-        return self._spawned_at is not None
-
     def start_sender(self) -> None:
         """It runs after the greenlets that are ready now."""
         records(_UnderWay)[self.dismiss] = self.hub
         self.hub.watch(self)
         self.hub.spawn(self._run)
-        self._spawned_at = monotonic()
+        self._spawned_at, self.has_sender = monotonic(), True
 
     def withdraw(self, call: C) -> None:
         if call in self.calls:
             del self.calls[call]
             if not self.calls:
                 self._end()
-                if self._sender is not None and not self.hub.forked:
-                    self.hub.runtime.interrupt(self._sender, _Deserted())
+                if self.sender is not None and not self.hub.forked:
+                    self.hub.runtime.interrupt(self.sender, _Deserted())
 
     # In the sender.
 
     def _run(self) -> None:
-        if self._sender is not None:
+        if self.sender is not None:
             return
         try:
             try:
-                self._sender = getcurrent()
+                self.sender = getcurrent()
                 if self.calls:
                     self.serve()
             finally:
@@ -125,9 +122,9 @@ class Gathering(Generic[C]):
         if self.hub.is_dead():
             self._end()
             return False
-        if self._sender is not None and self._sender.dead:
+        if self.sender is not None and self.sender.dead:
             self.dismiss()
-        elif self._sender is None and now - (self._spawned_at or now) > _UNSTARTED_AFTER:
+        elif self.sender is None and now - (self._spawned_at or now) > _UNSTARTED_AFTER:
             self.start_sender()
         return bool(self.calls)
 

@@ -9,12 +9,13 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 import greenpool
-from greenpool.drivers.redis import Redis
+from greenpool.drivers.redis import Redis, crowding
 from greenpool.drivers.redis.connection import Tracked
 from greenpool.drivers.redis.pipelining import Batch
 from tests.drivers.support import hit_time_limit
 from tests.support import Task, eventually, green, run_all, run_program, until_stats
 from tests.twins.redis_support import MAKERS, ScriptedServer, outcome_of
+from tools.delay import Delay
 from tools.servers import HOST
 
 pytestmark = green
@@ -60,6 +61,29 @@ def test_commands_and_transactions_of_one_turn_go_out_in_one_write(redis_server,
     assert sorted(run_all(50, caller)) == list(range(1, 51))
     assert [each.count(b"INCRBY") for each in writes] == [47]  # the first three found nobody to go with
     assert greenpool.get_pool(client.connection_pool).stats().created <= 4
+
+
+@pytest.mark.parametrize(
+    ("sockets", "cpu", "shares"),
+    [(8, 0, False), (2, 0, True), (8, 0.004, True)],
+    ids=["time to spare", "no socket to spare", "no time to spare"],
+)
+def test_a_few_callers_of_a_far_server_go_apart_if_they_can(redis_server, writes, monkeypatch, sockets, cpu, shares):
+    monkeypatch.setattr(crowding, "_HOLDS_FOR", 600)
+
+    def caller(_):
+        for _ in range(40):
+            client.ping()
+            until = time.thread_time() + cpu
+            while time.thread_time() < until:
+                pass
+
+    with Delay(redis_server.port, 0.02) as proxy:
+        client = Redis.from_url(f"redis://{HOST}:{proxy.port}", max_connections=sockets)
+        for each in [client.client() for _ in range(sockets)]:
+            each.close()
+        run_all(8, caller)
+    assert (b"".join(writes).count(b"PING") > 8 * 40 / 2) is shares
 
 
 def test_a_lone_command_starts_no_greenlet_and_passes_no_turn(redis_server, monkeypatch):

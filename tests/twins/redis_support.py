@@ -15,6 +15,7 @@ def over_our_pool(url, single_connection_client=False, **options):
 
 
 MAKERS = {"redis-py": redis.Redis.from_url, "ours": Redis.from_url, "redis-py over our pool": over_our_pool}
+DROP = object()
 
 
 def outcome_of(function, *args, **kwargs):
@@ -40,7 +41,7 @@ def twins(scenario):
 
 
 class ScriptedServer:
-    """`answer(words)` gives the bytes of a reply, or None for the usual one."""
+    """`answer(words)` gives the bytes of a reply, None for the usual one, or `DROP` to hang up."""
 
     def __init__(self, host, answer, port=0):
         self._listener = socket.create_server((host, port))
@@ -58,7 +59,9 @@ class ScriptedServer:
             while header := lines.readline():
                 words = [lines.read(int(lines.readline()[1:]) + 2)[:-2].decode() for _ in range(int(header[1:]))]
                 usual = b"%1\r\n+proto\r\n:3\r\n" if words[0] == "HELLO" else b"+OK\r\n"
-                peer.sendall(self._answer(words) or usual)
+                if (reply := self._answer(words)) is DROP:
+                    return
+                peer.sendall(reply or usual)
 
     def __enter__(self):
         return self

@@ -1,14 +1,17 @@
 """What one caller does, or leaves undone, costs the others no more than on redis-py."""
 
 import gc
+import uuid
+from collections import Counter
 
 import pytest
 import redis
+from greenlet import getcurrent
 
 import greenpool
 from greenpool.drivers.redis import Redis
 from tests.support import Task, eventually, green, run_all, until_stats
-from tests.twins.redis_support import outcome_of, twins
+from tests.twins.redis_support import DROP, ScriptedServer, outcome_of, twins
 from tools import servers
 
 
@@ -59,16 +62,41 @@ def test_nobody_waits_behind_an_endless_script(strict, piped):
     assert twins(scenario) == 7
 
 
+def url_without_config(server, admin):
+    """As on a hosted server, which tells nobody its limits. A new user, since a pool remembers what it has learned."""
+    user = uuid.uuid4().hex
+    admin.execute_command(f"ACL SETUSER {user} on >secret ~* +@all -config")
+    return f"redis://{user}:secret@{server.address}"
+
+
 @green
-def test_replies_that_overflow_the_servers_buffer_only_together_all_arrive(strict, name):
+@pytest.mark.parametrize("command", ["GET", "GETEX"])
+def test_replies_that_overflow_the_servers_buffer_only_together_all_arrive_and_none_runs_twice(strict, name, command):
     server, admin = strict
     admin.set(name, b"x" * 1_000_000)
 
     def scenario(from_url):
-        client = warmed(from_url(server.url))
-        return run_all(12, lambda _: outcome_of(lambda: len(client.get(name))))
+        client = warmed(from_url(server.url, client_name=uuid.uuid4().hex))
+        admin.config_resetstat()
+        sizes = run_all(12, lambda _: outcome_of(lambda: len(client.execute_command(command, name))))
+        return sizes, admin.info("commandstats")[f"cmdstat_{command.lower()}"]["calls"]
 
-    assert twins(scenario) == [1_000_000] * 12
+    assert twins(scenario) == ([1_000_000] * 12, 12)
+
+
+@green
+def test_reads_that_overflow_a_hidden_limit_only_together_all_arrive(strict, name):
+    server, admin = strict
+    admin.set(name, b"x" * 1_000_000)
+
+    def scenario(from_url):
+        client = warmed(from_url(url_without_config(server, admin)))
+        admin.config_resetstat()
+        reads = run_all(12, lambda _: outcome_of(lambda: len(client.get(name))))
+        return reads + run_all(12, lambda _: outcome_of(lambda: len(client.getex(name))))
+
+    assert twins(scenario) == [1_000_000] * 24
+    assert admin.info("stats")["client_output_buffer_limit_disconnections"] == 1
 
 
 @green
@@ -78,12 +106,64 @@ def test_a_reply_that_costs_its_connection_is_retried_apart_from_the_others(stri
     rule = {"retry": redis.retry.Retry(redis.backoff.NoBackoff(), 2), "retry_on_error": [redis.ConnectionError]}
 
     def scenario(from_url):
-        client = warmed(from_url(server.url, **rule))
+        client = warmed(from_url(url_without_config(server, admin), **rule))
+        admin.config_resetstat()
         calls = [lambda: client.set(f"{name}:small", 1)] * 12
         calls[3] = lambda: client.getex(name, ex=100)
         return run_all(12, lambda number: outcome_of(calls[number]) is True)
 
     assert twins(scenario) == [number != 3 for number in range(12)]
+
+
+@green
+@pytest.mark.parametrize("retries", [0, 2])
+@pytest.mark.parametrize("config", [b"*2\r\n+limit\r\n+normal 0 0 0\r\n", b"-NOPERM no\r\n"], ids=["told", "hidden"])
+def test_a_read_whose_connection_drops_runs_as_often_as_on_redis_py(config, retries):
+    rule = {"retry": redis.retry.Retry(redis.backoff.NoBackoff(), retries), "retry_on_error": [redis.ConnectionError]}
+
+    def scenario(from_url):
+        heard = []
+
+        def answer(words):
+            if words[0] == "GET":
+                heard.append(words[1])
+                return DROP
+            return {"CONFIG": config, "INFO": b"+client_output_buffer_limit_disconnections:0\r\n"}.get(words[0])
+
+        with ScriptedServer(servers.HOST, answer) as server:
+            client = from_url(f"redis://{servers.HOST}:{server.address[1]}", **rule)
+            errors = run_all(8, lambda number: outcome_of(client.get, number)[0])
+        return errors, max(Counter(heard).values())
+
+    assert twins(scenario) == ([redis.ConnectionError] * 8, 1 + retries)
+
+
+@green
+def test_reads_arrive_from_a_server_that_gives_no_sign_of_its_limit():
+    def scenario(from_url):
+        heard = Counter()
+
+        def answer(words):
+            if words[0] == "GET":
+                heard[getcurrent()] += 1  # each connection has its own greenlet
+                return DROP if heard[getcurrent()] > 4 else None
+            return b"-ERR unknown command\r\n" if words[0] in ("CONFIG", "INFO") else None
+
+        with ScriptedServer(servers.HOST, answer) as server:
+            client = warmed(from_url(f"redis://{servers.HOST}:{server.address[1]}"))
+            return run_all(10, lambda number: outcome_of(client.get, number))
+
+    assert twins(scenario) == [b"OK"] * 10
+
+
+@green
+def test_a_proxy_that_hangs_up_on_config_fails_nobody():
+    def scenario(from_url):
+        with ScriptedServer(servers.HOST, lambda words: DROP if words[0] == "CONFIG" else None) as server:
+            client = from_url(f"redis://{servers.HOST}:{server.address[1]}")
+            return [run_all(8, lambda number: outcome_of(client.get, number)) for _ in range(2)]
+
+    assert twins(scenario) == [[b"OK"] * 8] * 2
 
 
 @pytest.mark.parametrize("options", [{"encoding": "latin-1"}, {"encoding_errors": "replace"}])

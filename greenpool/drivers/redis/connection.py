@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -157,6 +159,22 @@ class Tracked(AbstractConnection):
             pass
         self._sock.settimeout(self.socket_timeout)
         return True
+
+    def has_reply_limit(self) -> bool | None:
+        """Whether the server drops a client for whom it holds too much, or None if it gives no sign."""
+        if limits := re.search(r"normal (\d+) (\d+)", self._ask("CONFIG", "GET", "client-output-buffer-limit")):
+            return limits.groups() != ("0", "0")
+        # Hosted servers often refuse CONFIG.
+        drops = re.search(r"client_output_buffer_limit_disconnections:(\d+)", self._ask("INFO", "stats"))
+        return None if drops is None else drops[1] != "0"
+
+    def _ask(self, *command: str) -> str:
+        # Some proxies hang up on a command that they do not know.
+        with contextlib.suppress(redis.ResponseError, redis.ConnectionError):
+            if not self.dropped:
+                self.send_command(*command, check_health=False)
+                return repr(self.read_response())
+        return ""
 
     def make_ready(self) -> None:
         """Do now what redis-py would do in the middle of sending, where it would spoil the count."""

@@ -44,7 +44,7 @@ class DeferredConnection(Exchange):
         name = name_of(args)
         if name in ("WAIT", "WAITAOF") and not self.lender.is_leased():
             # They count their connection's writes. Without pipelining a caller gets back the one that it just used.
-            self.lender.factory.pipelining = False
+            self.lender.stop_pipelining(f"{name} was sent outside a lease")
         if (name in NEED_A_LEASE or name in _AS_OPTIONS) and not self.lender.is_leased():
             self._plan_change(name, words_of(args)[-1])
         self._connect(blocks_for(name, args) > 0).front.send_command(*args, **kwargs)

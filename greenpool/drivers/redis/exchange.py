@@ -8,9 +8,10 @@ from redis._parsers import Encoder
 
 from greenpool.drivers.redis.commands import QUICK, Command
 from greenpool.drivers.redis.connection import Tracked
+from greenpool.drivers.redis.crowding import FEWEST_CALLERS
 from greenpool.drivers.redis.errors import RedisPoolClosed
 from greenpool.drivers.redis.lending import Lender
-from greenpool.drivers.redis.pipelining import FEWEST_CALLERS, LARGEST_REQUEST, Request, Traffic, pack
+from greenpool.drivers.redis.pipelining import LARGEST_REQUEST, Request, Traffic, pack
 from greenpool.errors import PoolError, PoolFull, PoolTimeout
 from greenpool.runtime import INHERITED, current_state
 
@@ -85,7 +86,9 @@ class Exchange(Request):
         elif traffic is not None:
             self._traffic = traffic
             traffic.callers += 1
-        return None if traffic is None or traffic.callers < FEWEST_CALLERS or self._has_failed else traffic
+        if traffic is None or traffic.callers < FEWEST_CALLERS or self._has_failed:
+            return None
+        return None if traffic.callers < traffic.crowding.fewest and traffic.has_time_to_spare() else traffic
 
     def _ride(self, traffic: Traffic, packed: bytes, commands: Sequence[Command]) -> bool:
         self.packed, self.commands = packed, commands

@@ -23,7 +23,7 @@ from greenpool.multiplex import (
     SharedPool,
     SocketCheckout,
 )
-from greenpool.runtime import GreenletState, HubContext, current_state, monotonic
+from greenpool.runtime import GreenletState, HubContext, current_state, log, monotonic
 from greenpool.settings import UNLIMITED, Settings
 
 _CHECK_TIMEOUT = 2.0
@@ -43,7 +43,7 @@ class RedisLocalPool(SharedLocalPool):
         super().__init__(core, hub, hooks)
         self.waits = self.add_queue(ConnectionHooks(object, lambda *_: None, permits=True), paused=True)
         self._size_waits()
-        self.traffic = Traffic(hub) if hub.thread is not None else None
+        self.traffic = Traffic(hub, self.sockets) if hub.thread is not None else None
 
     def _size_waits(self) -> None:
         leases = self.queue.settings
@@ -72,6 +72,11 @@ class Lender:
             return None
         local: RedisLocalPool = self.pool.local()  # type: ignore[assignment]
         return None if state.checkouts and local.permit(state) is not None else local.traffic
+
+    def stop_pipelining(self, why: str) -> None:
+        if self.factory.pipelining:
+            self.factory.pipelining = False
+            log.info("%s: commands are no longer pipelined, because %s", self.pool.name, why)
 
     def may_meet_cap(self) -> bool:
         local = self.pool.local()
@@ -136,9 +141,7 @@ class Lender:
         if (checkout := connection.checkout) is not None:
             checkout.pin(orphaned)
 
-    def _make_room(
-        self,
-    ) -> None:
+    def _make_room(self) -> None:
         local = self.pool.local()
         queue = local.sockets
         if queue.idle or (len(queue.slots) < queue.settings.max_size and local.limit.has_room()):

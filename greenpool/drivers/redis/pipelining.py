@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -12,11 +13,12 @@ from redis._parsers import Encoder
 from greenpool.drivers.gathering import ALONE, PENDING, Call, Gathering, pass_turn
 from greenpool.drivers.redis.commands import READS, STATELESS, Command, text_of
 from greenpool.drivers.redis.connection import Tracked
+from greenpool.drivers.redis.crowding import Crowding
 from greenpool.drivers.redis.errors import RedisPoolClosed
-from greenpool.runtime import INHERITED, GreenletState, HubContext, copy_exception, log
+from greenpool.errors import PoolError
+from greenpool.multiplex import ConnectionQueue
+from greenpool.runtime import INHERITED, GreenletState, HubContext, copy_exception, log, monotonic
 
-# A few callers are faster apart: the client works on one's command while another's is on its way.
-FEWEST_CALLERS = 4
 LARGEST_REQUEST = 32 * 1024
 _LARGEST_COPY = 128 * 1024  # above it, redis-py's separate writes cost less than joining the pieces
 _MOST_BYTES = 256 * 1024
@@ -72,6 +74,8 @@ class Lends(Protocol):
 
     def may_meet_cap(self) -> bool: ...
 
+    def stop_pipelining(self, why: str) -> None: ...
+
 
 class Request(Call):
     """One command, or a whole pipeline. Its outcome is `ALONE`, None, or the error that cut its replies short."""
@@ -87,18 +91,24 @@ class Request(Call):
 class Traffic:
     """The quick commands of one key in one hub. Only that hub's thread touches it."""
 
-    def __init__(self, hub: HubContext) -> None:
-        self.hub = hub
+    def __init__(self, hub: HubContext, sockets: ConnectionQueue) -> None:
+        self.hub, self._sockets = hub, sockets
+        self.crowding = Crowding()
+        self.has_asked = False  # whether the server limits a connection's replies
         self.callers = 0  # gathered or not
         self.deliveries = 0  # how often a sender has woken its callers
         self.weight = _LEAST_BYTES  # what a call counts for: large replies are read faster a few at a time
         self.open: Batch | None = None
 
+    def has_time_to_spare(self) -> bool:
+        """Whether its callers, who are fewer than `crowding` asks for, can still go apart."""
+        return not self._sockets.waiters and monotonic() < self.crowding.until
+
     def carry(self, request: Request) -> object:
         """Send it with the others of this turn, and return its outcome."""
         runtime, batch = self.hub.runtime, self.open
         # A signal handler or a finalizer can run in the sender itself, which must not wait for its own batch.
-        if batch is None or batch.room <= 0 or batch.is_sender():
+        if batch is None or batch.room <= 0 or batch.sender is getcurrent():
             batch = self.open = Batch(self)
         size = len(request.packed)
         batch.room -= size if size > self.weight else self.weight
@@ -151,9 +161,6 @@ class Batch(Gathering[Request]):
             self._deliveries = self._traffic.deliveries
             pass_turn(self.hub)
 
-    def is_sender(self) -> bool:
-        return self._sender is not None and self._sender is getcurrent()
-
     def seal(self) -> None:
         if self._traffic.open is self:
             self._traffic.open = None
@@ -177,7 +184,8 @@ class Batch(Gathering[Request]):
             connection = lender.acquire(False)
             try:
                 connection.make_ready()
-                self._exchange(connection)
+                if self._traffic.has_asked or not (self._ask_for_limit(lender, connection) or connection.dropped):
+                    self._exchange(connection)
             finally:
                 connection.end_sharing()
                 lender.release(connection)
@@ -185,13 +193,34 @@ class Batch(Gathering[Request]):
             if self._sent and not isinstance(error, redis.RedisError):  # a signal handler's, and meant for one at most
                 log.warning("pipelined Redis commands were cut short by %s", type(error).__name__)
                 return
-            was_dropped = self._sent and isinstance(error, redis.ConnectionError)
-            if was_dropped:  # perhaps for the size of all the replies together
-                self._traffic.weight = _HEAVIEST
+            if self._sent and isinstance(error, redis.ConnectionError):
+                self._answer_after_drop(lender, error)
             for request in list(self.calls):
-                reads_again = was_dropped and all(command[0] in READS for command in request.commands)
-                self.answer(request, ALONE if reads_again else copy_exception(error))
+                self.answer(request, copy_exception(error))
         self._traffic.deliveries += 1
+
+    def _ask_for_limit(self, lender: Lends, connection: Tracked) -> bool | None:
+        """Replies that are each within the server's limit could pass it together, and cost everybody the connection."""
+        if is_limited := connection.has_reply_limit():
+            lender.stop_pipelining("the server has a client-output-buffer-limit for normal clients")
+        self._traffic.has_asked = not is_limited
+        return is_limited
+
+    def _answer_after_drop(self, lender: Lends, error: Exception) -> None:
+        """The limit may be new or hidden. No read may fail for a drop that sharing has caused."""
+        self._traffic.has_asked, self._traffic.weight = False, _HEAVIEST
+        for request in list(self.calls):
+            if not all(command[0] in READS for command in request.commands):
+                self.answer(request, copy_exception(error))
+        if self.calls:
+            with contextlib.suppress(redis.RedisError, PoolError):
+                connection = lender.acquire(False)
+                try:
+                    connection.make_ready()
+                    if self._ask_for_limit(lender, connection) is not False:
+                        self.answer_all(ALONE)
+                finally:
+                    lender.release(connection)
 
     def _exchange(self, connection: Tracked) -> None:
         requests = list(self.calls)  # nothing yields from here to the write, so a withdrawn call is never sent
@@ -199,6 +228,8 @@ class Batch(Gathering[Request]):
             return
         self._sent = True
         count = sum([len(each.commands) for each in requests])
+        crowding = self._traffic.crowding
+        sent_at = crowding.idle_time()
         connection.send_shared(b"".join([each.packed for each in requests]), count)
         read, answer, size = connection.read_shared, self.answer, 0
         for request in requests:
@@ -211,5 +242,7 @@ class Batch(Gathering[Request]):
                     size += len(reply)
             else:
                 request.replies.extend(read() for _ in request.commands)
+            if request is requests[0]:
+                crowding.note_reply(len(requests), sent_at)
             answer(request, None)
         self._traffic.weight = min(max(size // len(requests), _LEAST_BYTES), _HEAVIEST)
