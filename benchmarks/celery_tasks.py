@@ -77,10 +77,11 @@ def cpu_seconds(worker: CeleryWorker) -> float:
 
 
 def call(worker: CeleryWorker, contender: str) -> dict[str, float]:
-    command = [sys.executable, "-m", "benchmarks.apps.callers", str(CALLERS)]
-    return json.loads(
-        subprocess.check_output(command, cwd=ROOT, env=os.environ | worker.env | {"CONTENDER": contender})
-    )
+    figures, env = {}, os.environ | worker.env | {"CONTENDER": contender}
+    for program in ("callers", "plain_caller"):
+        command = [sys.executable, "-m", f"benchmarks.apps.{program}", str(CALLERS)]
+        figures |= json.loads(subprocess.check_output(command, cwd=ROOT, env=env))
+    return figures
 
 
 def add_workers(table: Table, feeder: Feeder) -> None:
@@ -107,6 +108,8 @@ def add_connections(table: Table, feeder: Feeder) -> None:
         ("state", "A caller's new greenlet reads `AsyncResult.state`", "µs"),
         ("get", f"{CALLERS} greenlets in `delay().get()`", "µs"),
         ("sockets", "The same: the backend's sockets", ""),
+        ("thread_delay", "One unpatched thread in `delay()`", "µs"),
+        ("thread_get", "One unpatched thread in `delay().get()`", "µs"),
     ):
         table.add(work, unit, figures["greenpool"][figure], figures["pymongo"][figure], PEERS["default"])
 

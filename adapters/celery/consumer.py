@@ -140,7 +140,8 @@ class ResultConsumer(redis.ResultConsumer):  # type: ignore[misc]
         try:
             inbox.waiters[waiter] = None
             if not ((ready and ready.ready) or self._error or (inline and inbox.messages)):
-                waiter.wait(0, 1.0 if timeout is None else timeout)
+                with self._shared.awaited():
+                    waiter.wait(0, 1.0 if timeout is None else timeout)
         finally:
             inbox.waiters.pop(waiter, None)
         if inline:

@@ -1,18 +1,22 @@
 """One Redis connection in each hub that carries every subscription to task results.
 
-A background listener alone reads and writes it, so a caller that is killed can never leave it out of step.
+A background listener reads and writes it, so a greenlet that is killed can never leave it out of step.
+
+Waking a native thread costs a third of a `delay()`. So there a caller writes its own subscription, and while nobody
+waits for a result the listener reads only once a tick.
 """
 
 import contextlib
-import select
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import redis
 from redis.connection import AbstractConnection
 
 from greenpool import Pool, PoolTimeout
+from greenpool.adapters.celery.alarm import Alarm
 from greenpool.frameworks import max_connections
 from greenpool.runtime import (
     ChangeNotifier,
@@ -33,7 +37,7 @@ SILENCE = 5.0  # after this long without a word the server is probed, and after 
 # Redis answers this like any other command of ours, and it needs no permission of its own, as PING would.
 _PROBE = ("UNSUBSCRIBE", b"greenpool-probe")
 _INTERRUPTED = "the listener for task results was interrupted"
-_socket = pristine("_socket")
+_select = pristine("select")
 
 
 class Subscription:
@@ -70,7 +74,8 @@ class Subscription:
                 raise copy_exception(listener.error)
             if self.confirmed if confirmed else self.sent:
                 return
-            listener.progress.wait(seen, 1.0)
+            with listener.awaited():
+                listener.progress.wait(seen, 1.0)
 
 
 class Subscriptions:
@@ -88,6 +93,11 @@ class Subscriptions:
         hub = current_hub()
         while not (self._listeners.get(hub) or self._start(hub)).add(subscription):
             pass
+
+    def awaited(self) -> AbstractContextManager[object]:
+        """Around a wait for a message."""
+        listener = self._listeners.get(current_hub())
+        return contextlib.nullcontext() if listener is None else listener.awaited()
 
     def _start(self, hub: HubContext) -> "Listener":
         for gone in self._listeners.keys() - all_hubs():
@@ -110,37 +120,6 @@ class _Channel:
         self.confirmed = False
 
 
-class _Alarm:
-    """Ends the listener's wait for its socket. It closes only when collected, so no thread writes to a reused fd."""
-
-    def __init__(self) -> None:
-        self._reader, self._writer = self._ends = _socket.socketpair()
-        self._reader.setblocking(False)
-        self._writer.setblocking(False)
-
-    def ring(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            self._writer.send(b"!")
-
-    def clear(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            self._reader.recv(4096)
-
-    def wait(self, other: int, timeout: float) -> list[int]:
-        """Those of the two descriptors that are readable."""
-        descriptors = [other, self._reader.fileno()]
-        if not hasattr(select, "poll"):  # eventlet removes it, and its `select` takes any descriptor
-            return select.select(descriptors, (), (), timeout)[0]
-        poller = select.poll()
-        for descriptor in descriptors:
-            poller.register(descriptor, select.POLLIN)
-        return [descriptor for descriptor, _ in poller.poll(timeout * 1000)]
-
-    def __del__(self) -> None:
-        for end in getattr(self, "_ends", ()):
-            end.close()
-
-
 class Listener:
     """Holds one connection until it fails or nobody is subscribed. It never reconnects."""
 
@@ -155,13 +134,25 @@ class Listener:
         self.changed: deque[Subscription] = deque()  # those added or cancelled since the last write
         self.progress = ChangeNotifier(hub)
         self.pool, self._make_own, self._on_end, self._pid = pool, make_own, on_end, process_id()
-        self._lock, self._alarm = thread.RLock(), _Alarm()
+        self._lock, self._alarm = thread.RLock(), Alarm()
+        self._is_thread = not hub.runtime.cooperative
+        # Among threads, it guards the connection and the records of what was sent.
+        self._io: Any = thread.RLock() if self._is_thread else contextlib.nullcontext()
+        self._serving: AbstractConnection | None = None
+        self._hang_ups = _select.poll()  # a write to a socket that the server has closed would seem to work
+        self._waiters: set[object] = set()
+        self._has_retired = False
         self._channels: dict[bytes, _Channel] = {}
         self._unanswered: deque[_Channel | None] = deque()
         self._heard = monotonic()
 
     def add(self, subscription: Subscription) -> bool:
         """False if it has ended."""
+        if self._is_thread and self._io._is_owned():
+            # A signal handler or finalizer has cut into a write, so nothing is heard here until it returns.
+            self._abort(redis.ConnectionError(_INTERRUPTED))
+        if self._is_thread and subscription.listener is self and not subscription.confirmed:
+            self._do_in_caller(self._read)  # or its waiter would take it for unconfirmed, and read the result twice
         with self._lock:
             if self.error is not None:
                 return False
@@ -175,14 +166,55 @@ class Listener:
                 self.changed.append(subscription)
         if subscription.closed:  # by another thread or a finalizer, since the caller looked it up
             subscription.leave()
-        self._alarm.ring()
+        if not (self._is_thread and self._do_in_caller(self._write)):
+            self._alarm.ring()
         return True
+
+    def _do_in_caller(self, step: Callable[[AbstractConnection], None]) -> bool:
+        """False leaves it to the listener."""
+        try:
+            if not self._io.acquire(blocking=False):
+                return False
+            try:
+                if self._serving is None or self.error is not None or self._hang_ups.poll(0):
+                    return False
+                step(self._serving)
+            finally:
+                self._io.release()
+        except redis.RedisError as failure:
+            self._abort(failure)
+        except BaseException:
+            self._abort(redis.ConnectionError(_INTERRUPTED))
+            if self._io._is_owned():
+                self._io.release()
+            raise
+        return True
+
+    def _abort(self, error: Exception) -> None:
+        self._end(error)
+        self._alarm.ring()
+
+    @contextlib.contextmanager
+    def awaited(self) -> Iterator[None]:
+        """Have what comes read at once."""
+        waiter = object()
+        try:
+            self._waiters.add(waiter)
+            if self._is_thread:
+                self._alarm.ring()
+            yield
+        finally:
+            self._waiters.discard(waiter)
 
     def run(self) -> None:
         error: Exception = redis.ConnectionError(_INTERRUPTED)
         try:
             with self._connection() as connection:
-                self._serve(connection)
+                try:
+                    self._serve(connection)
+                finally:
+                    with self._io:
+                        self._serving = None
         except Exception as failure:
             error = failure
         finally:
@@ -203,7 +235,7 @@ class Listener:
             if loan is None:
                 connection.disconnect()  # type: ignore[no-untyped-call]
             else:
-                loan.release(broken=self.error is None)
+                loan.release(broken=not self._has_retired)
 
     def _end(self, error: Exception) -> None:
         with self._lock:
@@ -225,28 +257,40 @@ class Listener:
             connection.disconnect()
         connection.connect()
         descriptor = connection._sock.fileno()
-        needed = monotonic()
+        self._hang_ups.register(descriptor, getattr(_select, "POLLRDHUP", _select.POLLHUP))
+        needed, self._serving = monotonic(), connection
         while self._pid == process_id():
             self._alarm.clear()
-            self._write(connection)
-            if self._channels or self._unanswered:
-                needed = monotonic()
-            elif monotonic() - needed >= TICK and self._retire():
-                return
-            readable = descriptor in self._alarm.wait(descriptor, TICK)
+            with self._io:
+                if self.error is not None:
+                    return
+                self._write(connection)
+                if self._channels or self._unanswered:
+                    needed = monotonic()
+                elif monotonic() - needed >= TICK and self._retire():
+                    return
+            if self._is_thread and not self._waiters:
+                self._alarm.wait(TICK)
+                readable = descriptor in self._alarm.wait(0, descriptor)
+            else:
+                readable = descriptor in self._alarm.wait(TICK, descriptor)
             if self._pid != process_id():
                 break
-            if readable:
-                self._read(connection)
-            elif self._unanswered and monotonic() - self._heard > SILENCE:
-                raise redis.ConnectionError(f"Redis has not answered a subscription for {SILENCE:g} s")
+            with self._io:
+                if self.error is not None:
+                    return
+                if readable:
+                    self._read(connection)
+                elif self._unanswered and monotonic() - self._heard > SILENCE:
+                    raise redis.ConnectionError(f"Redis has not answered a subscription for {SILENCE:g} s")
             if self.pool.closed:
                 raise redis.ConnectionError(f"{self.pool.name} is closed")
 
     def _retire(self) -> bool:
         with self._lock:
-            if not self.changed:
+            if not self.changed and self.error is None:
                 self._end(redis.ConnectionError("nobody was subscribed"))
+                self._has_retired = True
             return self.error is not None
 
     def _write(self, connection: Any) -> None:

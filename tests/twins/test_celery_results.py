@@ -5,6 +5,7 @@ The tests store the results themselves, so that they choose the moment. tests/pr
 
 import contextlib
 import datetime
+import functools
 import gc
 import io
 import pickle
@@ -22,6 +23,7 @@ from kombu.exceptions import EncodeError
 
 import greenpool
 from greenpool.adapters.celery import subscriptions
+from greenpool.adapters.celery.alarm import Alarm
 from greenpool.testing import Relay
 from tests.support import GREEN, PATIENCE, Task, Timeout, eventually, green, run_all, until_stats
 from tests.twins.celery_support import PATIENT_RETRIES, QUICK_RETRIES, Side
@@ -413,6 +415,86 @@ def test_a_subscription_that_is_ended_while_it_is_being_made_does_not_stay(ours,
         side.app.backend.on_task_call(None, result.id)
     eventually(lambda: side.subscribers(later))
     assert not side.subscribers(ended)
+
+
+@contextlib.contextmanager
+def cutting_into_the_next_write(monkeypatch, handler):
+    """As a signal handler would, in the thread that calls this."""
+    send, caller = redis.Connection.pack_commands, threading.get_ident()
+
+    def pack_commands(connection, commands):
+        if threading.get_ident() == caller and commands[-1][0] == "SUBSCRIBE":
+            patch.undo()
+            handler()
+        return send(connection, commands)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(redis.Connection, "pack_commands", pack_commands)
+        yield
+
+
+if not GREEN:
+
+    @pytest.fixture
+    def dozing(ours, monkeypatch):
+        """An app and its first result. The listener sleeps until it is woken."""
+        asleep, wait, side = threading.Event(), Alarm.wait, ours()
+
+        def wait_for_long(alarm, timeout, *others):
+            if not others and side.subscribers(first) and not wait(alarm, 0):
+                asleep.set()
+                timeout = 2 * PATIENCE
+            return wait(alarm, timeout, *others)
+
+        first = side.task.delay()
+        with monkeypatch.context() as patch:
+            patch.setattr(Alarm, "wait", wait_for_long)
+            assert asleep.wait(PATIENCE)
+            yield side, first
+        for listener in list(side.app.backend.connections.subscriptions._listeners.values()):
+            listener._alarm.ring()
+
+    def test_a_thread_subscribes_without_the_listener_and_its_wait_wakes_that(dozing):
+        side, _ = dozing
+
+        def caller():
+            result = side.task.delay()
+            eventually(lambda: side.subscribers(result) == 1)
+            return result
+
+        result = Task(caller).result()
+        waiter = side.waiting_for(result)
+        side.finish(result, 7)
+        assert waiter.result() == 7
+
+    def test_a_thread_is_told_that_redis_has_hung_up_before_the_listener_has_seen_it(dozing):
+        side, first = dozing
+        for client in side.admin.client_list(_type="pubsub"):
+            if client["name"] == side.name:
+                side.admin.client_kill_filter(_id=client["id"])
+        second = side.task.delay()
+        eventually(lambda: side.subscribers(first) == side.subscribers(second) == 1)
+
+    def test_a_signal_that_cuts_a_subscription_short_costs_nobody_else_a_result(dozing, monkeypatch):
+        side, first = dozing
+        with pytest.raises(ZeroDivisionError), cutting_into_the_next_write(monkeypatch, lambda: 1 / 0):
+            side.task.delay()
+        waiter = side.waiting_for(first)
+        side.finish(first, 1)
+        assert waiter.result() == 1 and side.finish(side.task.delay(), 2).get(timeout=PATIENCE) == 2
+
+    def test_a_signal_handler_can_wait_for_a_result_in_the_middle_of_a_subscription(dozing, monkeypatch):
+        (side, first), heard = dozing, []
+
+        def handler():
+            finish = functools.partial(side.finish, first, 1)  # only once it waits
+            heard.append(first.get(timeout=PATIENCE, interval=0.01, on_interval=finish))
+
+        with cutting_into_the_next_write(monkeypatch, handler):
+            second = side.task.delay()
+        waiter = side.waiting_for(second)
+        side.finish(second, 2)
+        assert [*heard, waiter.result()] == [1, 2]
 
 
 def test_a_result_stored_before_the_subscription_reaches_the_server_is_found(ours, monkeypatch):
