@@ -125,6 +125,25 @@ def compare(table: Table, work: str, greenlets: int, total: int) -> None:
         table.add("Of that, the two yields alone", "µs", timed(peer(Idle, id), greenlets, total))
 
 
+def measure_sharing(table: Table) -> None:
+    """No peer has these."""
+    pool = greenpool.Pool(Idle)
+
+    def nested(count, pause):
+        with pool.lease():
+            in_blocks(pool)(count, pause)
+
+    @greenpool.scope
+    def again(count, _):
+        for _ in range(count):
+            pool.current()
+
+    figures = in_turn({turns: partial(timed, turns, 1, 100_000) for turns in (nested, again)})
+    table.add("A lease inside another, which shares its connection", "µs", figures[nested])
+    table.add("`current()`, after the first", "µs", figures[again])
+    greenpool.close_all()
+
+
 def bytes_for_each(count: int, wait: Callable[[], object]) -> float:
     gc.collect()
     tracemalloc.start()
@@ -171,6 +190,7 @@ def main() -> None:
         compare(table, "The same, 10,000 greenlets", 10_000 // SCALE, 50_000)
         figures = in_turn({"many": lambda: among_keys(10_000 // SCALE), "one": lambda: among_keys(1)}, rounds=3)
         table.add("A lease among 10,000 keys", "µs", figures["many"], figures["one"], "greenpool with one key")
+        measure_sharing(table)
         measure_memory(table)
 
 

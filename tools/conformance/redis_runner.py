@@ -41,6 +41,7 @@ confine_to((HOST, PORT))
 options = [f"--{name}={URL}" for name in ("redis-url", "redis-mod-url")]
 if WAY == "pooled":
     exchange.FEWEST_CALLERS = 1
+    pipelining.Traffic.has_time_to_spare = lambda self: False
     pipelining.Traffic._gather = lambda self, batch, request: batch.start_sender()
     # It sets a password that only a single-connection client can take off again.
     options += ["--deselect", "tests/test_commands.py::TestRedisCommands::test_auth"]
