@@ -123,6 +123,8 @@ class ResultConsumer(redis.ResultConsumer):  # type: ignore[misc]
         # They may date from before a fork, from another hub, or from a connection that has been lost.
         known = list(filter(None, map(self.inbox.subscriptions.get, _task_ids(result))))
         self._subscribe(known)
+        if known:
+            known[-1].expect_confirmation()
         for subscription in known:
             subscription.recheck = subscription.recheck or not subscription.confirmed
         super().on_wait_for_pending(result, **kwargs)

@@ -32,6 +32,7 @@ from greenpool.runtime import (
 )
 
 TICK = 0.1  # how often a quiet listener looks for cancellations, and how long it outlasts the last one
+MOMENT = 0.01
 SILENCE = 5.0  # after this long without a word the server is probed, and after as long again given up
 
 # Redis answers this like any other command of ours, and it needs no permission of its own, as PING would.
@@ -76,6 +77,14 @@ class Subscription:
                 return
             with listener.awaited():
                 listener.progress.wait(seen, 1.0)
+
+    def expect_confirmation(self) -> None:
+        """A listener that nobody has waited for may have it unread. Give it a moment, to spare a second look."""
+        if (listener := self.listener) is not None and listener.is_thread:
+            seen = listener.progress.changes
+            if not self.confirmed:
+                with listener.awaited():
+                    listener.progress.wait(seen, MOMENT)
 
 
 class Subscriptions:
@@ -135,9 +144,9 @@ class Listener:
         self.progress = ChangeNotifier(hub)
         self.pool, self._make_own, self._on_end, self._pid = pool, make_own, on_end, process_id()
         self._lock, self._alarm = thread.RLock(), Alarm()
-        self._is_thread = not hub.runtime.cooperative
+        self.is_thread = not hub.runtime.cooperative
         # Among threads, it guards the connection and the records of what was sent.
-        self._io: Any = thread.RLock() if self._is_thread else contextlib.nullcontext()
+        self._io: Any = thread.RLock() if self.is_thread else contextlib.nullcontext()
         self._serving: AbstractConnection | None = None
         self._hang_ups = _select.poll()  # a write to a socket that the server has closed would seem to work
         self._waiters: set[object] = set()
@@ -148,11 +157,9 @@ class Listener:
 
     def add(self, subscription: Subscription) -> bool:
         """False if it has ended."""
-        if self._is_thread and self._io._is_owned():
+        if self.is_thread and self._io._is_owned():
             # A signal handler or finalizer has cut into a write, so nothing is heard here until it returns.
             self._abort(redis.ConnectionError(_INTERRUPTED))
-        if self._is_thread and subscription.listener is self and not subscription.confirmed:
-            self._do_in_caller(self._read)  # or its waiter would take it for unconfirmed, and read the result twice
         with self._lock:
             if self.error is not None:
                 return False
@@ -166,11 +173,11 @@ class Listener:
                 self.changed.append(subscription)
         if subscription.closed:  # by another thread or a finalizer, since the caller looked it up
             subscription.leave()
-        if not (self._is_thread and self._do_in_caller(self._write)):
+        if not (self.is_thread and self._write_in_caller()):
             self._alarm.ring()
         return True
 
-    def _do_in_caller(self, step: Callable[[AbstractConnection], None]) -> bool:
+    def _write_in_caller(self) -> bool:
         """False leaves it to the listener."""
         try:
             if not self._io.acquire(blocking=False):
@@ -178,7 +185,7 @@ class Listener:
             try:
                 if self._serving is None or self.error is not None or self._hang_ups.poll(0):
                     return False
-                step(self._serving)
+                self._write(self._serving)
             finally:
                 self._io.release()
         except redis.RedisError as failure:
@@ -200,7 +207,7 @@ class Listener:
         waiter = object()
         try:
             self._waiters.add(waiter)
-            if self._is_thread:
+            if self.is_thread:
                 self._alarm.ring()
             yield
         finally:
@@ -269,7 +276,7 @@ class Listener:
                     needed = monotonic()
                 elif monotonic() - needed >= TICK and self._retire():
                     return
-            if self._is_thread and not self._waiters:
+            if self.is_thread and not self._waiters:
                 self._alarm.wait(TICK)
                 readable = descriptor in self._alarm.wait(0, descriptor)
             else:

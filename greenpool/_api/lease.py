@@ -63,11 +63,13 @@ class Lease(Hold, Generic[T_co]):
                 self.hold = False
                 self.is_block = True
                 self.guests = self.scopes = None
-                try:
-                    local = self.core.by_hub.get(state.hub) or self.core.local(state)
-                    client = local.queue.acquire(self, state, self.timeout)
-                except Asleep:
-                    client = self.core.acquire(self, state, self.timeout)
+                while True:  # `PoolCore.acquire`, less the call
+                    try:
+                        local = self.core.by_hub.get(state.hub) or self.core.local(state)
+                        client = local.queue.acquire(self, state, self.timeout)
+                        break
+                    except Asleep:
+                        continue
             if self.steps is not None:
                 client = self.steps.begin(self, self.hold or self, client)
         except BaseException:

@@ -35,7 +35,7 @@ class SocketCheckout(Checkout):
     in_flight = True  # an operation is under way, so a reply may be unread
     pinned = False
     _on_orphan: Callable[[], object] | None = None
-    scope: OpenScope | None  # the innermost one when it was made
+    scope: OpenScope | None = None  # the one whose end takes it back
     rested = 0.0  # when a lease last finished an operation on it
 
     def finish(self, broken: bool) -> None:
@@ -63,10 +63,15 @@ class SocketCheckout(Checkout):
             if self.slot is not None:
                 self.queue.expire(self.slot)
 
+    def pass_to(self, heir: GreenletState) -> None:
+        """Make it another greenlet's, and its innermost scope's."""
+        self.scope = heir.scopes[-1] if heir.scopes else None
+        self.queue.transfer(self, heir)
+
     def _disown(self) -> None:
         nobody = GreenletState(None)
         nobody.hub, self.is_lease = self.queue.hub, False
-        self.queue.transfer(self, nobody)
+        self.pass_to(nobody)
 
     def end(self) -> None:
         """End it from outside."""

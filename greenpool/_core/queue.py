@@ -63,10 +63,12 @@ class ConnectionQueue(QueueMoves):
         checkout.since = now = monotonic()
         if is_locked():
             return self._lend_uncounted(checkout)
+        if self._needs_attention and self.settings.leak_after != UNLIMITED:
+            checkout.origin = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
         if not self.waiters:
             with LOCK:
                 if self._needs_attention:
-                    self._attend(checkout)
+                    self._watch()
                 if self.idle:
                     slot = self.idle[-1]
                     if (
@@ -89,11 +91,6 @@ class ConnectionQueue(QueueMoves):
             self.take_back(checkout, inline=True)
             raise
         return client
-
-    def _attend(self, checkout: Checkout) -> None:
-        self._watch()
-        if self.settings.leak_after != UNLIMITED and checkout.origin is None:
-            checkout.origin = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
 
     def _lend_uncounted(self, checkout: Checkout) -> object:
         """For a signal handler or finalizer that has cut into the accounting: no turn can come until it returns."""
@@ -122,7 +119,7 @@ class ConnectionQueue(QueueMoves):
             hub.notice_patching()
         with LOCK:
             if self._needs_attention:
-                self._attend(checkout)
+                self._watch()
             if self.closed or len(self.waiters) >= settings.max_waiting:
                 self._refuse(checkout.owner)
             checkout.deadline, checkout.error = UNLIMITED if own_timer else deadline, None

@@ -17,6 +17,7 @@ from pymongo.errors import (
 )
 
 import greenpool
+from greenpool._runtime.state import OpenScope
 from greenpool.drivers.mongo.batch import merging
 from tests.batch.support import finds, inserts, occupied, settle, stalled, start, together
 from tests.mongo.support import failing
@@ -96,6 +97,22 @@ def test_a_batch_that_everybody_has_left_frees_its_connection(narrow, plain, adm
         for task in tasks:
             task.interrupt()
         assert Task(narrow.insert_one, {"_id": 50}).result().inserted_id == 50
+
+
+def test_a_socket_that_is_handed_to_a_lone_caller_ends_with_its_scope_and_no_other(narrow, monkeypatch):
+    hand_over, held = merging.reservation.hand_over, []
+
+    def end_two_scopes(heir):
+        hand_over(heir)
+        for scope in (OpenScope(), heir.scopes[-1]):
+            heir.release_scope(scope, interrupted=False)
+            held.append(len(heir.checkouts))
+
+    monkeypatch.setattr(merging.reservation, "hand_over", end_two_scopes)
+    with occupied(narrow):
+        task = Task(greenpool.scope(narrow.find_one), 2)
+        settle()
+    assert task.result()["square"] == 4 and held == [1, 0]
 
 
 def test_a_kill_just_as_a_lone_caller_is_handed_its_socket(narrow, monkeypatch):

@@ -1,9 +1,12 @@
 import gc
+import sys
 import threading
+import traceback
 
 import pytest
 
 from greenpool import Pool, PoolTimeout
+from greenpool._runtime.native import is_locked
 from tests.support import GREEN, Factory, Holding, eventually, lease_once, pause, until_stats
 
 
@@ -108,6 +111,14 @@ def test_leak_after_logs_where_the_lease_was_taken(factory, caplog):
     eventually(lambda: "forgetful_function" in caplog.text)
     pause(0.25)
     assert len(caplog.records) == 1
+
+
+def test_leak_after_reads_the_stack_outside_the_lock(factory, monkeypatch):
+    """A signal handler that lands under the lock gets a connection beyond the limit."""
+    locked, walk_stack = [], traceback.walk_stack
+    monkeypatch.setattr(traceback, "walk_stack", lambda _: locked.append(is_locked()) or walk_stack(sys._getframe()))
+    lease_once(Pool(factory, leak_after=60))
+    assert locked and not any(locked)
 
 
 def test_a_pool_of_ones_own_closes_with_its_last_reference(factory):

@@ -11,7 +11,8 @@ from redis.retry import Retry
 import greenpool
 from greenpool.drivers.redis import Redis, crowding
 from greenpool.drivers.redis.connection import Tracked
-from greenpool.drivers.redis.pipelining import Batch
+from greenpool.drivers.redis.limits import Limit
+from greenpool.drivers.redis.pipelining import Batch, Traffic
 from tests.drivers.support import hit_time_limit
 from tests.support import Task, eventually, green, run_all, run_program, until_stats
 from tests.twins.redis_support import MAKERS, ScriptedServer, outcome_of
@@ -19,6 +20,12 @@ from tools.delay import Delay
 from tools.servers import HOST
 
 pytestmark = green
+
+
+@pytest.fixture(autouse=True)
+def server_has_been_asked(monkeypatch):
+    """Some of a pool's first crowd go alone meanwhile."""
+    monkeypatch.setattr(Traffic, "limit", Limit.ABSENT)
 
 
 @pytest.fixture
@@ -173,8 +180,10 @@ def test_nobody_waits_for_the_replies_of_callers_who_have_left(writes):
         until_stats(greenpool.get_pool(client), in_use=0)
 
 
+@pytest.mark.parametrize("limit", [Limit.UNASKED, Limit.ABSENT])
 @pytest.mark.parametrize("size", [4, 8])
-def test_a_drain_lets_the_commands_of_its_own_turn_finish(redis_server, name, size):
+def test_a_drain_lets_the_commands_of_its_own_turn_finish(redis_server, name, monkeypatch, size, limit):
+    monkeypatch.setattr(Traffic, "limit", limit)
     client = Redis.from_url(redis_server.url)
     for each in [client.client() for _ in range(4)]:
         each.close()

@@ -170,7 +170,9 @@ def test_a_callback_runs_without_a_waiter_on_greenlets_and_in_the_waiter_on_thre
     assert twins(scenario) == [(7, not GREEN)]
 
 
-def test_a_group_yields_results_as_they_come_and_joins_them_in_order(twins):
+def test_a_group_yields_results_as_they_come_and_joins_them_in_order(twins, monkeypatch):
+    monkeypatch.setattr(subscriptions, "MOMENT", PATIENCE)
+
     def scenario(side):
         order = []
         results, _ = side.join_group([3, 0, 4, 2, 1], callback=lambda _, value: order.append(value))
@@ -441,28 +443,32 @@ if not GREEN:
         asleep, wait, side = threading.Event(), Alarm.wait, ours()
 
         def wait_for_long(alarm, timeout, *others):
-            if not others and side.subscribers(first) and not wait(alarm, 0):
+            if alarm is listener._alarm and not others and side.subscribers(first) and not wait(alarm, 0):
                 asleep.set()
                 timeout = 2 * PATIENCE
             return wait(alarm, timeout, *others)
 
         first = side.task.delay()
+        (listener,) = side.app.backend.connections.subscriptions._listeners.values()
         with monkeypatch.context() as patch:
             patch.setattr(Alarm, "wait", wait_for_long)
             assert asleep.wait(PATIENCE)
             yield side, first
-        for listener in list(side.app.backend.connections.subscriptions._listeners.values()):
-            listener._alarm.ring()
+        for each in list(side.app.backend.connections.subscriptions._listeners.values()):
+            each._alarm.ring()
 
     def test_a_thread_subscribes_without_the_listener_and_its_wait_wakes_that(dozing):
-        side, _ = dozing
+        side, rings = dozing[0], []
 
         def caller():
-            result = side.task.delay()
+            with mock.patch.object(Alarm, "ring", lambda alarm: rings.append(alarm) or ring(alarm)):
+                result = side.task.delay()
             eventually(lambda: side.subscribers(result) == 1)
             return result
 
+        ring = Alarm.ring
         result = Task(caller).result()
+        assert not rings
         waiter = side.waiting_for(result)
         side.finish(result, 7)
         assert waiter.result() == 7

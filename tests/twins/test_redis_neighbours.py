@@ -1,6 +1,7 @@
 """What one caller does, or leaves undone, costs the others no more than on redis-py."""
 
 import gc
+import threading
 import uuid
 from collections import Counter
 
@@ -9,7 +10,8 @@ import redis
 from greenlet import getcurrent
 
 import greenpool
-from greenpool.drivers.redis import Redis
+from greenpool.drivers.redis import ConnectionPool, Redis, limits
+from greenpool.drivers.redis.connection import Tracked
 from tests.support import Task, eventually, green, run_all, until_stats
 from tests.twins.redis_support import DROP, ScriptedServer, outcome_of, twins
 from tools import servers
@@ -29,6 +31,11 @@ def warmed(client, size=12):
     for each in taken:
         each.close()
     return client
+
+
+def until_idle(client):
+    if isinstance(client.connection_pool, ConnectionPool):
+        until_stats(greenpool.get_pool(client.connection_pool), in_use=0)
 
 
 @pytest.mark.parametrize("transaction", [False, True])
@@ -62,8 +69,8 @@ def test_nobody_waits_behind_an_endless_script(strict, piped):
     assert twins(scenario) == 7
 
 
-def url_without_config(server, admin):
-    """As on a hosted server, which tells nobody its limits. A new user, since a pool remembers what it has learned."""
+def url_of_a_named_user(server, admin):
+    """A new one each time, since a pool remembers what it has learned."""
     user = uuid.uuid4().hex
     admin.execute_command(f"ACL SETUSER {user} on >secret ~* +@all -config")
     return f"redis://{user}:secret@{server.address}"
@@ -76,27 +83,43 @@ def test_replies_that_overflow_the_servers_buffer_only_together_all_arrive_and_n
     admin.set(name, b"x" * 1_000_000)
 
     def scenario(from_url):
-        client = warmed(from_url(server.url, client_name=uuid.uuid4().hex))
+        client = from_url(server.url, client_name=uuid.uuid4().hex)
         admin.config_resetstat()
-        sizes = run_all(12, lambda _: outcome_of(lambda: len(client.execute_command(command, name))))
+        sizes = run_all(30, lambda _: outcome_of(lambda: len(client.execute_command(command, name))))
         return sizes, admin.info("commandstats")[f"cmdstat_{command.lower()}"]["calls"]
 
-    assert twins(scenario) == ([1_000_000] * 12, 12)
+    assert twins(scenario) == ([1_000_000] * 30, 30)
 
 
 @green
-def test_reads_that_overflow_a_hidden_limit_only_together_all_arrive(strict, name):
+@pytest.mark.parametrize(
+    ("option", "value", "shares"),
+    [
+        ("client-output-buffer-limit", "normal 0 0 0", True),
+        ("client-output-buffer-limit", "normal 0 1gb 60", False),
+        ("maxmemory-clients", "1gb", False),
+    ],
+)
+@pytest.mark.parametrize("options", [{"protocol": 2}, {"protocol": 3, "decode_responses": True}])
+def test_nothing_is_shared_on_a_server_with_a_limit(monkeypatch, option, value, shares, options):
+    writes, send = [], Tracked.send_shared
+    monkeypatch.setattr(Tracked, "send_shared", lambda *arguments: writes.append(send(*arguments)))
+    with servers.Redis() as server, redis.Redis.from_url(server.url) as admin:
+        admin.config_set(option, value)
+        client = Redis.from_url(server.url, **options)  # with no connection yet, so that its callers overlap
+        assert all(run_all(20, lambda _: client.ping())) and bool(writes) is shares
+
+
+@green
+def test_a_named_user_leaves_no_refusal_in_the_servers_log(strict):
     server, admin = strict
-    admin.set(name, b"x" * 1_000_000)
 
     def scenario(from_url):
-        client = warmed(from_url(url_without_config(server, admin)))
-        admin.config_resetstat()
-        reads = run_all(12, lambda _: outcome_of(lambda: len(client.get(name))))
-        return reads + run_all(12, lambda _: outcome_of(lambda: len(client.getex(name))))
+        client = from_url(url_of_a_named_user(server, admin))
+        admin.acl_log_reset()
+        return run_all(12, lambda _: client.ping()), admin.acl_log()
 
-    assert twins(scenario) == [1_000_000] * 24
-    assert admin.info("stats")["client_output_buffer_limit_disconnections"] == 1
+    assert twins(scenario) == ([True] * 12, [])
 
 
 @green
@@ -106,8 +129,7 @@ def test_a_reply_that_costs_its_connection_is_retried_apart_from_the_others(stri
     rule = {"retry": redis.retry.Retry(redis.backoff.NoBackoff(), 2), "retry_on_error": [redis.ConnectionError]}
 
     def scenario(from_url):
-        client = warmed(from_url(url_without_config(server, admin), **rule))
-        admin.config_resetstat()
+        client = warmed(from_url(url_of_a_named_user(server, admin), **rule))
         calls = [lambda: client.set(f"{name}:small", 1)] * 12
         calls[3] = lambda: client.getex(name, ex=100)
         return run_all(12, lambda number: outcome_of(calls[number]) is True)
@@ -117,8 +139,7 @@ def test_a_reply_that_costs_its_connection_is_retried_apart_from_the_others(stri
 
 @green
 @pytest.mark.parametrize("retries", [0, 2])
-@pytest.mark.parametrize("config", [b"*2\r\n+limit\r\n+normal 0 0 0\r\n", b"-NOPERM no\r\n"], ids=["told", "hidden"])
-def test_a_read_whose_connection_drops_runs_as_often_as_on_redis_py(config, retries):
+def test_a_read_whose_connection_drops_runs_as_often_as_on_redis_py(retries):
     rule = {"retry": redis.retry.Retry(redis.backoff.NoBackoff(), retries), "retry_on_error": [redis.ConnectionError]}
 
     def scenario(from_url):
@@ -128,7 +149,7 @@ def test_a_read_whose_connection_drops_runs_as_often_as_on_redis_py(config, retr
             if words[0] == "GET":
                 heard.append(words[1])
                 return DROP
-            return {"CONFIG": config, "INFO": b"+client_output_buffer_limit_disconnections:0\r\n"}.get(words[0])
+            return b"*2\r\n+limit\r\n+normal 0 0 0\r\n" if words[0] == "CONFIG" else None
 
         with ScriptedServer(servers.HOST, answer) as server:
             client = from_url(f"redis://{servers.HOST}:{server.address[1]}", **rule)
@@ -147,13 +168,36 @@ def test_reads_arrive_from_a_server_that_gives_no_sign_of_its_limit():
             if words[0] == "GET":
                 heard[getcurrent()] += 1  # each connection has its own greenlet
                 return DROP if heard[getcurrent()] > 4 else None
-            return b"-ERR unknown command\r\n" if words[0] in ("CONFIG", "INFO") else None
+            return b"-ERR unknown command\r\n" if words[0] == "CONFIG" else None
 
         with ScriptedServer(servers.HOST, answer) as server:
             client = warmed(from_url(f"redis://{servers.HOST}:{server.address[1]}"))
+            run_all(10, lambda _: client.ping())  # the first crowd goes alone while the server is asked
+            until_idle(client)
             return run_all(10, lambda number: outcome_of(client.get, number))
 
     assert twins(scenario) == [b"OK"] * 10
+
+
+@green
+def test_nobody_who_has_a_connection_waits_for_the_servers_answer_about_its_limit(monkeypatch):
+    monkeypatch.setattr(limits, "_PATIENCE", 600)
+
+    def scenario(from_url):
+        finished = threading.Event()
+
+        def answer(words):
+            if words[0] == "CONFIG":
+                finished.wait()
+
+        with ScriptedServer(servers.HOST, answer) as server:
+            client = warmed(from_url(f"redis://{servers.HOST}:{server.address[1]}", socket_timeout=None))
+            try:
+                return [run_all(8, client.get) for _ in range(2)]
+            finally:
+                finished.set()
+
+    assert twins(scenario) == [[b"OK"] * 8] * 2
 
 
 @green

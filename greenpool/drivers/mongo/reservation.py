@@ -38,7 +38,7 @@ def use(owner: GreenletState, queue: ConnectionQueue) -> Reservation | None:
 
 def hand_over(heir: GreenletState) -> None:
     if (reservation := find(current_state())) is not None and find(heir) is None:
-        reservation.queue.transfer(reservation, heir)
+        reservation.pass_to(heir)
 
 
 def cancel(owner: GreenletState) -> None:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import redis
@@ -151,30 +150,17 @@ class Tracked(AbstractConnection):
         """Ask the server. An error reply is a sign of life too."""
         if not self.is_open():
             return False
-        self._sock.settimeout(min(self.socket_timeout or timeout, timeout))
-        try:
+        with self.impatient(timeout), contextlib.suppress(redis.ResponseError):
             self.send_command("PING", check_health=False)
             self.read_response()
-        except redis.ResponseError:
-            pass
-        self._sock.settimeout(self.socket_timeout)
         return True
 
-    def has_reply_limit(self) -> bool | None:
-        """Whether the server drops a client for whom it holds too much, or None if it gives no sign."""
-        if limits := re.search(r"normal (\d+) (\d+)", self._ask("CONFIG", "GET", "client-output-buffer-limit")):
-            return limits.groups() != ("0", "0")
-        # Hosted servers often refuse CONFIG.
-        drops = re.search(r"client_output_buffer_limit_disconnections:(\d+)", self._ask("INFO", "stats"))
-        return None if drops is None else drops[1] != "0"
-
-    def _ask(self, *command: str) -> str:
-        # Some proxies hang up on a command that they do not know.
-        with contextlib.suppress(redis.ResponseError, redis.ConnectionError):
-            if not self.dropped:
-                self.send_command(*command, check_health=False)
-                return repr(self.read_response())
-        return ""
+    @contextlib.contextmanager
+    def impatient(self, timeout: float) -> Iterator[None]:
+        """A block that raises has lost the connection."""
+        self._sock.settimeout(min(self.socket_timeout or timeout, timeout))
+        yield
+        self._sock.settimeout(self.socket_timeout)
 
     def make_ready(self) -> None:
         """Do now what redis-py would do in the middle of sending, where it would spoil the count."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -15,7 +14,7 @@ from greenpool.drivers.redis.commands import READS, STATELESS, Command, text_of
 from greenpool.drivers.redis.connection import Tracked
 from greenpool.drivers.redis.crowding import Crowding
 from greenpool.drivers.redis.errors import RedisPoolClosed
-from greenpool.errors import PoolError
+from greenpool.drivers.redis.limits import Limit, ask, may_ask
 from greenpool.multiplex import ConnectionQueue
 from greenpool.runtime import INHERITED, GreenletState, HubContext, copy_exception, log, monotonic
 
@@ -24,6 +23,7 @@ _LARGEST_COPY = 128 * 1024  # above it, redis-py's separate writes cost less tha
 _MOST_BYTES = 256 * 1024
 _LEAST_BYTES = _MOST_BYTES // 512
 _HEAVIEST = _MOST_BYTES // 3 + 1
+_SHAREABLE = (Limit.ABSENT, Limit.UNKNOWN)
 _MOST_TURNS = 8  # twice what gathering takes
 
 
@@ -91,10 +91,11 @@ class Request(Call):
 class Traffic:
     """The quick commands of one key in one hub. Only that hub's thread touches it."""
 
+    limit = Limit.UNASKED  # of the server, on a connection's replies
+
     def __init__(self, hub: HubContext, sockets: ConnectionQueue) -> None:
-        self.hub, self._sockets = hub, sockets
+        self.hub, self.sockets = hub, sockets
         self.crowding = Crowding()
-        self.has_asked = False  # whether the server limits a connection's replies
         self.callers = 0  # gathered or not
         self.deliveries = 0  # how often a sender has woken its callers
         self.weight = _LEAST_BYTES  # what a call counts for: large replies are read faster a few at a time
@@ -102,7 +103,7 @@ class Traffic:
 
     def has_time_to_spare(self) -> bool:
         """Whether its callers, who are fewer than `crowding` asks for, can still go apart."""
-        return not self._sockets.waiters and monotonic() < self.crowding.until
+        return not self.sockets.waiters and monotonic() < self.crowding.until
 
     def carry(self, request: Request) -> object:
         """Send it with the others of this turn, and return its outcome."""
@@ -134,6 +135,8 @@ class Traffic:
         for _ in range(_MOST_TURNS):
             if batch is not None and self.open is batch:
                 pass_turn(self.hub)
+        if batch is not None:
+            pass_turn(self.hub)  # its sender may have told some to go alone
 
     def _gather(self, batch: Batch, request: Request) -> None:
         if len(batch.calls) > 1:
@@ -173,7 +176,7 @@ class Batch(Gathering[Request]):
         self.seal()  # so that all of its calls have waited for a connection equally long
         if not self.calls:
             return
-        lender = next(iter(self.calls)).lender
+        lender, traffic = next(iter(self.calls)).lender, self._traffic
         try:
             if lender.may_meet_cap():
                 # The cap keeps a holder of other connections from deadlock only if that holder asks for itself.
@@ -184,7 +187,9 @@ class Batch(Gathering[Request]):
             connection = lender.acquire(False)
             try:
                 connection.make_ready()
-                if self._traffic.has_asked or not (self._ask_for_limit(lender, connection) or connection.dropped):
+                if traffic.limit is Limit.UNASKED:
+                    self._ask_for_limit(lender, connection)
+                if (limit := traffic.limit) in _SHAREABLE and not connection.dropped:
                     self._exchange(connection)
             finally:
                 connection.end_sharing()
@@ -193,34 +198,29 @@ class Batch(Gathering[Request]):
             if self._sent and not isinstance(error, redis.RedisError):  # a signal handler's, and meant for one at most
                 log.warning("pipelined Redis commands were cut short by %s", type(error).__name__)
                 return
+            may_have_overflowed = False
             if self._sent and isinstance(error, redis.ConnectionError):
-                self._answer_after_drop(lender, error)
+                traffic.limit, may_have_overflowed = Limit.UNASKED, limit is Limit.UNKNOWN
+            if may_have_overflowed:  # which would not have happened on redis-py, so no read may fail for it
+                traffic.weight = _HEAVIEST
             for request in list(self.calls):
-                self.answer(request, copy_exception(error))
-        self._traffic.deliveries += 1
+                reads_again = may_have_overflowed and all(command[0] in READS for command in request.commands)
+                self.answer(request, ALONE if reads_again else copy_exception(error))
+        traffic.deliveries += 1
 
-    def _ask_for_limit(self, lender: Lends, connection: Tracked) -> bool | None:
-        """Replies that are each within the server's limit could pass it together, and cost everybody the connection."""
-        if is_limited := connection.has_reply_limit():
-            lender.stop_pipelining("the server has a client-output-buffer-limit for normal clients")
-        self._traffic.has_asked = not is_limited
-        return is_limited
-
-    def _answer_after_drop(self, lender: Lends, error: Exception) -> None:
-        """The limit may be new or hidden. No read may fail for a drop that sharing has caused."""
-        self._traffic.has_asked, self._traffic.weight = False, _HEAVIEST
-        for request in list(self.calls):
-            if not all(command[0] in READS for command in request.commands):
-                self.answer(request, copy_exception(error))
-        if self.calls:
-            with contextlib.suppress(redis.RedisError, PoolError):
-                connection = lender.acquire(False)
-                try:
-                    connection.make_ready()
-                    if self._ask_for_limit(lender, connection) is not False:
-                        self.answer_all(ALONE)
-                finally:
-                    lender.release(connection)
+    def _ask_for_limit(self, lender: Lends, connection: Tracked) -> None:
+        traffic, limit = self._traffic, Limit.UNKNOWN
+        try:
+            if may_ask(connection):
+                traffic.limit = Limit.ASKING
+                # Only those wait for the answer who would otherwise wait for a connection.
+                for request in list(self.calls)[: len(traffic.sockets.idle)]:
+                    self.answer(request, ALONE)
+                limit = ask(connection)
+        finally:
+            traffic.limit = limit
+        if limit is Limit.PRESENT:
+            lender.stop_pipelining("the server has maxmemory-clients, or a client-output-buffer-limit")
 
     def _exchange(self, connection: Tracked) -> None:
         requests = list(self.calls)  # nothing yields from here to the write, so a withdrawn call is never sent
