@@ -65,7 +65,7 @@ class Feeder:
         with contextlib.ExitStack() as stack:
             for worker in workers.values():
                 self.run(stack.enter_context(worker), TASKS // 5)  # opens the connections
-            return in_turn({name: partial(self.run, worker) for name, worker in workers.items()}, rounds=3)
+            return in_turn({name: partial(self.run, worker) for name, worker in workers.items()}, rounds=7)
 
     def close(self) -> None:
         self.database.client.close()
@@ -102,7 +102,7 @@ def add_connections(table: Table, feeder: Feeder) -> None:
             connects.append(feeder.run(worker)["connects"])
     table.add(f"gevent: connects to Redis for the first {TASKS:,} tasks", "", *reversed(connects), PEERS["default"])
     with feeder.worker("gevent", "greenpool", "default") as worker:
-        figures = in_turn({name: partial(call, worker, name) for name in ("greenpool", "pymongo")}, rounds=3)
+        figures = in_turn({name: partial(call, worker, name) for name in ("greenpool", "pymongo")}, rounds=7)
     for figure, work, unit in (
         ("checkout", "A caller's new greenlet takes a connection of the backend", "µs"),
         ("state", "A caller's new greenlet reads `AsyncResult.state`", "µs"),

@@ -57,7 +57,7 @@ class Inbox:
 
 
 class ResultConsumer(redis.ResultConsumer):  # type: ignore[misc]
-    """Messages are handled where Celery handles them: by the thread that waits, or by a background greenlet."""
+    """For gevent and eventlet. As in Celery, a background greenlet handles the messages."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         self.inbox = Inbox()
@@ -92,12 +92,8 @@ class ResultConsumer(redis.ResultConsumer):  # type: ignore[misc]
             self._send(subscriptions, confirmed=False)
 
     def _send(self, subscriptions: list[Subscription], confirmed: bool) -> None:
-        try:
-            for subscription in subscriptions:
-                self._shared.add(subscription)
-        except RuntimeError:  # no thread can start, as in Python 3.12's atexit hooks, so those who wait poll
-            self._suspended = True
-            return
+        for subscription in subscriptions:
+            self._shared.add(subscription)
         for subscription in subscriptions:
             subscription.wait(confirmed)
 
@@ -121,10 +117,8 @@ class ResultConsumer(redis.ResultConsumer):  # type: ignore[misc]
     def on_wait_for_pending(self, result: ResultBase, **kwargs: object) -> None:
         self._error = None
         # They may date from before a fork, from another hub, or from a connection that has been lost.
-        known = list(filter(None, map(self.inbox.subscriptions.get, _task_ids(result))))
+        known = list(filter(None, map(self.inbox.subscriptions.get, task_ids(result))))
         self._subscribe(known)
-        if known:
-            known[-1].expect_confirmation()
         for subscription in known:
             subscription.recheck = subscription.recheck or not subscription.confirmed
         super().on_wait_for_pending(result, **kwargs)
@@ -134,21 +128,18 @@ class ResultConsumer(redis.ResultConsumer):  # type: ignore[misc]
 
     def wait_for(self, ready: promise | None, timeout: float | None) -> None:
         inbox, waiter = self.inbox, ChangeNotifier(current_hub())
-        inline = inbox.on_arrival is None
+        self.handle_in_background()
         if self._suspended:
             self._suspended = False
             with self.reconnect_on_error():
                 self._reconnect_pubsub()
         try:
             inbox.waiters[waiter] = None
-            if not ((ready and ready.ready) or self._error or (inline and inbox.messages)):
-                with self._shared.awaited():
-                    waiter.wait(0, 1.0 if timeout is None else timeout)
+            if not ((ready and ready.ready) or self._error):
+                waiter.wait(0, 1.0 if timeout is None else timeout)
         finally:
             inbox.waiters.pop(waiter, None)
-        if inline:
-            self._handle_next()
-        elif self._error is not None and not (ready and ready.ready):
+        if self._error is not None and not (ready and ready.ready):
             raise self._error
 
     def _handle_next(self) -> None:
@@ -167,7 +158,7 @@ class ResultConsumer(redis.ResultConsumer):  # type: ignore[misc]
 
     def handle_in_background(self) -> None:
         """From now on, so that `then()` needs no waiter."""
-        if self.inbox.on_arrival is None and current_hub().runtime.cooperative:
+        if self.inbox.on_arrival is None:
             self.inbox.on_arrival = weakref.WeakMethod(self._start_handling)
             if self.inbox.messages:
                 self._start_handling()
@@ -203,9 +194,9 @@ class _Drainer(asynchronous.Drainer):  # type: ignore[misc]
         self.result_consumer.wait_for(p, timeout)
 
 
-def _task_ids(result: ResultBase) -> Iterator[str]:
+def task_ids(result: ResultBase) -> Iterator[str]:
     if isinstance(result, ResultSet):
         for member in result.results:
-            yield from _task_ids(member)
+            yield from task_ids(member)
     else:
         yield str(result.id)

@@ -1,7 +1,6 @@
 """Celery's Redis result backend on pooled connections. Imported only by apps that use that backend."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from operator import methodcaller
 from typing import Any, Self
 
@@ -10,7 +9,7 @@ from celery import states
 from celery.backends import base
 from celery.backends import redis as celery_redis
 from celery.exceptions import ImproperlyConfigured
-from celery.result import AsyncResult
+from celery.result import AsyncResult, ResultBase
 from celery.utils.collections import BufferMap
 from celery.utils.functional import LRUCache
 from kombu.exceptions import EncodeError
@@ -18,9 +17,9 @@ from redis.connection import AbstractConnection
 
 import greenpool
 from greenpool.adapters.celery import subscriptions
-from greenpool.adapters.celery.consumer import ResultConsumer
+from greenpool.adapters.celery.consumer import ResultConsumer, task_ids
 from greenpool.drivers.redis import ConnectionPool, Redis
-from greenpool.runtime import current_hub
+from greenpool.runtime import current_hub, process_id
 from greenpool.settings import UNLIMITED, StallTimeout
 
 MAX_SIZE = 30
@@ -99,17 +98,28 @@ class _SharedClient:
         return self if backend is None else backend.connections.client()
 
 
+class _LazyConsumer:
+    """Most tasks only store a result, and never need one. It too gives way to one that the program assigns."""
+
+    def __get__(self, backend: "RedisBackend | None", owner: type) -> "celery_redis.ResultConsumer | Self":
+        if backend is None:
+            return self
+        return backend.plain_consumers.get(process_id()) or backend.make_consumer()
+
+
 class RedisBackend(celery_redis.RedisBackend):  # type: ignore[misc]
     """Each greenlet still has a backend of its own, with its own callbacks and cache, but only as a cheap copy."""
 
     plain = celery_redis.RedisBackend
     client: Any = _SharedClient()
+    result_consumer: Any = _LazyConsumer()
     _last_stored: str | bytes | None = None  # a task's id
 
     def __init__(self, *args: object, options: Mapping[str, object] | None = None, **keywords: object) -> None:
         super().__init__(*args, **keywords)
         self.connections = Connections(self._pool_parameters, options or {})
         del self.result_consumer
+        self.plain_consumers: dict[int, celery_redis.ResultConsumer] = {}  # by process, since each has a socket
         self.retry_policy = super().retry_policy  # worked out once, and not by each copy
 
     def _pool_parameters(self) -> dict[str, object]:
@@ -127,16 +137,21 @@ class RedisBackend(celery_redis.RedisBackend):  # type: ignore[misc]
     def copy(self) -> Self:
         backend = object.__new__(type(self))
         backend.__dict__.update(vars(self))
+        backend.plain_consumers = {}
         backend._pending_results = base.pending_results_t(*(type(each)() for each in self._pending_results))
         backend._pending_messages = BufferMap(self._pending_messages.maxsize)
         if isinstance(self._cache, LRUCache):
             backend._cache = LRUCache(self._cache.limit)
         return backend
 
-    @cached_property
-    def result_consumer(self) -> ResultConsumer:
-        """Most tasks only store a result, and never need one."""
-        return ResultConsumer(self, self.app, self.accept, self._pending_results, self._pending_messages)
+    def make_consumer(self) -> celery_redis.ResultConsumer:
+        """A native thread waits on a socket of its own, as in Celery: waking it from a shared one would be slower."""
+        arguments = self.app, self.accept, self._pending_results, self._pending_messages
+        if current_hub().runtime.cooperative:
+            return self.__dict__.setdefault("result_consumer", ResultConsumer(self, *arguments))
+        unpooled: Any = object.__new__(self.plain)
+        vars(unpooled).update(vars(self))
+        return self.plain_consumers.setdefault(process_id(), unpooled.ResultConsumer(unpooled, *arguments))
 
     def _store_result(
         self,
@@ -167,15 +182,14 @@ class RedisBackend(celery_redis.RedisBackend):  # type: ignore[misc]
         return _are_celerys(self.plain._store_result, self._set_with_state, self.set, self._set)
 
     def add_pending_result(self, result: AsyncResult, weak: bool = False, start_drainer: bool = True) -> AsyncResult:
-        # On threads only a waiter runs callbacks, so nothing needs a result whose backend has gone with its thread.
-        if not weak and current_hub().runtime.cooperative:
+        if not weak and isinstance(self.result_consumer, ResultConsumer):
             self.result_consumer.inbox.kept[id(result)] = result
         return super().add_pending_result(result, weak, start_drainer)
 
     def remove_pending_result(self, result: AsyncResult) -> AsyncResult:
-        if "result_consumer" not in vars(self):
+        if "result_consumer" not in vars(self) and not self.plain_consumers:
             return result
-        self.result_consumer.inbox.kept.pop(id(result), None)
+        self._let_go(result)
         return super().remove_pending_result(result)
 
     def wait_for_pending(self, result: AsyncResult, *args: object, **kwargs: object) -> object:
@@ -184,7 +198,19 @@ class RedisBackend(celery_redis.RedisBackend):  # type: ignore[misc]
         finally:
             # Or each wait that timed out for a task that never ends would stay subscribed for good.
             if not any(result.on_ready.listeners):
-                self.result_consumer.inbox.kept.pop(id(result), None)
+                self._let_go(result)
+
+    def _let_go(self, result: AsyncResult) -> None:
+        if isinstance(consumer := vars(self).get("result_consumer"), ResultConsumer):
+            consumer.inbox.kept.pop(id(result), None)
+
+    def _wait_for_pending(self, result: ResultBase, *args: object, **kwargs: object) -> object:
+        """A forked child subscribes anew to the results that it has inherited."""
+        for parents in [each for pid, each in self.plain_consumers.copy().items() if pid != process_id()]:
+            for task_id in task_ids(result):
+                if self.get_key_for_task(task_id) in parents.subscribed_to:
+                    self.result_consumer.consume_from(task_id)
+        return super()._wait_for_pending(result, *args, **kwargs)
 
     def __reduce__(self, args: tuple[object, ...] = (), kwargs: object = None) -> tuple[object, ...]:
         """As Celery's own class, so that a process without greenpool can load a pickled `AsyncResult`."""

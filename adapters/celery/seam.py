@@ -27,6 +27,7 @@ REDIS_USES = {
         Drainer.start() Drainer.wait_for(p, wait, timeout) BaseResultConsumer.drainer
         AsyncBackendMixin.add_pending_result(result, weak, start_drainer)
         AsyncBackendMixin.remove_pending_result(result) AsyncBackendMixin.wait_for_pending
+        AsyncBackendMixin._wait_for_pending
     """,
     "celery.backends.redis": """
         RedisBackend.client RedisBackend.connparams RedisBackend.result_consumer RedisBackend.retry_policy
@@ -35,7 +36,8 @@ REDIS_USES = {
         ResultConsumer.start(initial_task_id, kwargs) ResultConsumer.stop() ResultConsumer.on_after_fork()
         ResultConsumer.consume_from(task_id) ResultConsumer.cancel_for(task_id) ResultConsumer.drain_events(timeout)
         ResultConsumer.on_wait_for_pending(result, kwargs) ResultConsumer.on_state_change(meta, message)
-        ResultConsumer.reconnect_on_error ResultConsumer._reconnect_pubsub()
+        ResultConsumer.reconnect_on_error ResultConsumer._reconnect_pubsub() ResultConsumer.subscribed_to
+        RedisBackend.ResultConsumer
     """,
     "celery.utils.collections": "BufferMap.maxsize",
     "vine": "promise.listeners",

@@ -1,22 +1,18 @@
 """One Redis connection in each hub that carries every subscription to task results.
 
-A background listener reads and writes it, so a greenlet that is killed can never leave it out of step.
-
-Waking a native thread costs a third of a `delay()`. So there a caller writes its own subscription, and while nobody
-waits for a result the listener reads only once a tick.
+A background listener alone reads and writes it, so a caller that is killed can never leave it out of step.
 """
 
 import contextlib
+import select
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import redis
 from redis.connection import AbstractConnection
 
 from greenpool import Pool, PoolTimeout
-from greenpool.adapters.celery.alarm import Alarm
 from greenpool.frameworks import max_connections
 from greenpool.runtime import (
     ChangeNotifier,
@@ -32,13 +28,12 @@ from greenpool.runtime import (
 )
 
 TICK = 0.1  # how often a quiet listener looks for cancellations, and how long it outlasts the last one
-MOMENT = 0.01
 SILENCE = 5.0  # after this long without a word the server is probed, and after as long again given up
 
 # Redis answers this like any other command of ours, and it needs no permission of its own, as PING would.
 _PROBE = ("UNSUBSCRIBE", b"greenpool-probe")
 _INTERRUPTED = "the listener for task results was interrupted"
-_select = pristine("select")
+_socket = pristine("_socket")
 
 
 class Subscription:
@@ -75,16 +70,7 @@ class Subscription:
                 raise copy_exception(listener.error)
             if self.confirmed if confirmed else self.sent:
                 return
-            with listener.awaited():
-                listener.progress.wait(seen, 1.0)
-
-    def expect_confirmation(self) -> None:
-        """A listener that nobody has waited for may have it unread. Give it a moment, to spare a second look."""
-        if (listener := self.listener) is not None and listener.is_thread:
-            seen = listener.progress.changes
-            if not self.confirmed:
-                with listener.awaited():
-                    listener.progress.wait(seen, MOMENT)
+            listener.progress.wait(seen, 1.0)
 
 
 class Subscriptions:
@@ -97,16 +83,11 @@ class Subscriptions:
         self._listeners: dict[HubContext, Listener] = {}
 
     def add(self, subscription: Subscription) -> None:
-        """Does nothing for one that this hub's listener has already. Raises `RuntimeError` if no thread can start."""
+        """Does nothing for one that this hub's listener has already."""
         check_fork()
         hub = current_hub()
         while not (self._listeners.get(hub) or self._start(hub)).add(subscription):
             pass
-
-    def awaited(self) -> AbstractContextManager[object]:
-        """Around a wait for a message."""
-        listener = self._listeners.get(current_hub())
-        return contextlib.nullcontext() if listener is None else listener.awaited()
 
     def _start(self, hub: HubContext) -> "Listener":
         for gone in self._listeners.keys() - all_hubs():
@@ -114,8 +95,7 @@ class Subscriptions:
         made = Listener(hub, self._get_pool(), self._make_own, on_end=lambda: self._listeners.pop(hub, None))
         try:
             if (listener := self._listeners.setdefault(hub, made)) is made:
-                # Where no thread can start, `hub.spawn` would give the housekeeper's to the listener.
-                (hub.spawn if hub.runtime.cooperative else hub.runtime.spawn)(made.run)
+                hub.spawn(made.run)
         except BaseException:
             if self._listeners.get(hub) is made:
                 made.fail(redis.ConnectionError(_INTERRUPTED))
@@ -127,6 +107,37 @@ class _Channel:
     def __init__(self) -> None:
         self.subscriptions: set[Subscription] = set()
         self.confirmed = False
+
+
+class _Alarm:
+    """Ends the listener's wait for its socket. It closes only when collected, so no thread writes to a reused fd."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = self._ends = _socket.socketpair()
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+
+    def ring(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._writer.send(b"!")
+
+    def clear(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._reader.recv(4096)
+
+    def wait(self, other: int, timeout: float) -> list[int]:
+        """Those of the two descriptors that are readable."""
+        descriptors = [other, self._reader.fileno()]
+        if not hasattr(select, "poll"):  # eventlet removes it, and its `select` takes any descriptor
+            return select.select(descriptors, (), (), timeout)[0]
+        poller = select.poll()
+        for descriptor in descriptors:
+            poller.register(descriptor, select.POLLIN)
+        return [descriptor for descriptor, _ in poller.poll(timeout * 1000)]
+
+    def __del__(self) -> None:
+        for end in getattr(self, "_ends", ()):
+            end.close()
 
 
 class Listener:
@@ -143,23 +154,13 @@ class Listener:
         self.changed: deque[Subscription] = deque()  # those added or cancelled since the last write
         self.progress = ChangeNotifier(hub)
         self.pool, self._make_own, self._on_end, self._pid = pool, make_own, on_end, process_id()
-        self._lock, self._alarm = thread.RLock(), Alarm()
-        self.is_thread = not hub.runtime.cooperative
-        # Among threads, it guards the connection and the records of what was sent.
-        self._io: Any = thread.RLock() if self.is_thread else contextlib.nullcontext()
-        self._serving: AbstractConnection | None = None
-        self._hang_ups = _select.poll()  # a write to a socket that the server has closed would seem to work
-        self._waiters: set[object] = set()
-        self._has_retired = False
+        self._lock, self._alarm = thread.RLock(), _Alarm()
         self._channels: dict[bytes, _Channel] = {}
         self._unanswered: deque[_Channel | None] = deque()
         self._heard = monotonic()
 
     def add(self, subscription: Subscription) -> bool:
         """False if it has ended."""
-        if self.is_thread and self._io._is_owned():
-            # A signal handler or finalizer has cut into a write, so nothing is heard here until it returns.
-            self._abort(redis.ConnectionError(_INTERRUPTED))
         with self._lock:
             if self.error is not None:
                 return False
@@ -173,55 +174,14 @@ class Listener:
                 self.changed.append(subscription)
         if subscription.closed:  # by another thread or a finalizer, since the caller looked it up
             subscription.leave()
-        if not (self.is_thread and self._write_in_caller()):
-            self._alarm.ring()
-        return True
-
-    def _write_in_caller(self) -> bool:
-        """False leaves it to the listener."""
-        try:
-            if not self._io.acquire(blocking=False):
-                return False
-            try:
-                if self._serving is None or self.error is not None or self._hang_ups.poll(0):
-                    return False
-                self._write(self._serving)
-            finally:
-                self._io.release()
-        except redis.RedisError as failure:
-            self._abort(failure)
-        except BaseException:
-            self._abort(redis.ConnectionError(_INTERRUPTED))
-            if self._io._is_owned():
-                self._io.release()
-            raise
-        return True
-
-    def _abort(self, error: Exception) -> None:
-        self._end(error)
         self._alarm.ring()
-
-    @contextlib.contextmanager
-    def awaited(self) -> Iterator[None]:
-        """Have what comes read at once."""
-        waiter = object()
-        try:
-            self._waiters.add(waiter)
-            if self.is_thread:
-                self._alarm.ring()
-            yield
-        finally:
-            self._waiters.discard(waiter)
+        return True
 
     def run(self) -> None:
         error: Exception = redis.ConnectionError(_INTERRUPTED)
         try:
             with self._connection() as connection:
-                try:
-                    self._serve(connection)
-                finally:
-                    with self._io:
-                        self._serving = None
+                self._serve(connection)
         except Exception as failure:
             error = failure
         finally:
@@ -242,7 +202,7 @@ class Listener:
             if loan is None:
                 connection.disconnect()  # type: ignore[no-untyped-call]
             else:
-                loan.release(broken=not self._has_retired)
+                loan.release(broken=self.error is None)
 
     def _end(self, error: Exception) -> None:
         with self._lock:
@@ -264,40 +224,28 @@ class Listener:
             connection.disconnect()
         connection.connect()
         descriptor = connection._sock.fileno()
-        self._hang_ups.register(descriptor, getattr(_select, "POLLRDHUP", _select.POLLHUP))
-        needed, self._serving = monotonic(), connection
+        needed = monotonic()
         while self._pid == process_id():
             self._alarm.clear()
-            with self._io:
-                if self.error is not None:
-                    return
-                self._write(connection)
-                if self._channels or self._unanswered:
-                    needed = monotonic()
-                elif monotonic() - needed >= TICK and self._retire():
-                    return
-            if self.is_thread and not self._waiters:
-                self._alarm.wait(TICK)
-                readable = descriptor in self._alarm.wait(0, descriptor)
-            else:
-                readable = descriptor in self._alarm.wait(TICK, descriptor)
+            self._write(connection)
+            if self._channels or self._unanswered:
+                needed = monotonic()
+            elif monotonic() - needed >= TICK and self._retire():
+                return
+            readable = descriptor in self._alarm.wait(descriptor, TICK)
             if self._pid != process_id():
                 break
-            with self._io:
-                if self.error is not None:
-                    return
-                if readable:
-                    self._read(connection)
-                elif self._unanswered and monotonic() - self._heard > SILENCE:
-                    raise redis.ConnectionError(f"Redis has not answered a subscription for {SILENCE:g} s")
+            if readable:
+                self._read(connection)
+            elif self._unanswered and monotonic() - self._heard > SILENCE:
+                raise redis.ConnectionError(f"Redis has not answered a subscription for {SILENCE:g} s")
             if self.pool.closed:
                 raise redis.ConnectionError(f"{self.pool.name} is closed")
 
     def _retire(self) -> bool:
         with self._lock:
-            if not self.changed and self.error is None:
+            if not self.changed:
                 self._end(redis.ConnectionError("nobody was subscribed"))
-                self._has_retired = True
             return self.error is not None
 
     def _write(self, connection: Any) -> None:

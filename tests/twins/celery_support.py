@@ -7,7 +7,7 @@ from celery import Celery, group
 from celery.backends.redis import RedisBackend
 
 from greenpool.adapters.celery import install
-from tests.support import PATIENCE, Task, eventually
+from tests.support import GREEN, PATIENCE, Task, eventually
 
 QUICK_RETRIES = {"retry_policy": {"max_retries": 2, "interval_start": 0, "interval_step": 0}}
 PATIENT_RETRIES = {"retry_policy": {"max_retries": 2000, "interval_start": 0.01, "interval_step": 0}}
@@ -28,7 +28,7 @@ class Side:
         self.app.conf.update(task_default_queue=self.name, **conf)
         if pooled:
             install(self.app, **settings or {})
-        else:
+        if not (pooled and GREEN):  # these wait on sockets of their own
             make = self.app._get_backend
             self.app._get_backend = lambda: self.backends.append(backend := make()) or backend
         self.task = self.app.task(name="task", shared=False)(never_run)
@@ -72,7 +72,7 @@ class Side:
         return results, values
 
     def close(self):
-        for consumer in (backend.result_consumer for backend in self.backends):
+        for consumer in (backend.result_consumer for backend in self.backends if isinstance(backend, RedisBackend)):
             if getattr(consumer.drainer, "_g", None) is not None:
                 consumer.drainer._stopped.set()
                 consumer.drainer._g.kill()

@@ -5,13 +5,13 @@ The tests store the results themselves, so that they choose the moment. tests/pr
 
 import contextlib
 import datetime
-import functools
 import gc
 import io
 import pickle
 import random
 import threading
 import uuid
+import weakref
 from unittest import mock
 
 import pytest
@@ -23,7 +23,6 @@ from kombu.exceptions import EncodeError
 
 import greenpool
 from greenpool.adapters.celery import subscriptions
-from greenpool.adapters.celery.alarm import Alarm
 from greenpool.testing import Relay
 from tests.support import GREEN, PATIENCE, Task, Timeout, eventually, green, run_all, until_stats
 from tests.twins.celery_support import PATIENT_RETRIES, QUICK_RETRIES, Side
@@ -118,7 +117,8 @@ def test_a_result_that_is_dropped_ends_its_subscription(twins):
     assert twins(scenario)
 
 
-def test_a_group_that_a_thread_only_looked_at_leaves_no_subscription(ours):
+@green
+def test_a_group_that_a_greenlet_only_looked_at_leaves_no_subscription(ours):
     side = ours()
     member = side.app.AsyncResult(side.name)
 
@@ -170,9 +170,7 @@ def test_a_callback_runs_without_a_waiter_on_greenlets_and_in_the_waiter_on_thre
     assert twins(scenario) == [(7, not GREEN)]
 
 
-def test_a_group_yields_results_as_they_come_and_joins_them_in_order(twins, monkeypatch):
-    monkeypatch.setattr(subscriptions, "MOMENT", PATIENCE)
-
+def test_a_group_yields_results_as_they_come_and_joins_them_in_order(twins):
     def scenario(side):
         order = []
         results, _ = side.join_group([3, 0, 4, 2, 1], callback=lambda _, value: order.append(value))
@@ -387,8 +385,9 @@ def test_a_user_who_may_not_subscribe_is_told_so(twins, redis_server, name):
 
 
 @pytest.mark.parametrize("thread_safe", [False, True])
+@green
 def test_many_callers_get_their_own_results_on_few_sockets(ours, thread_safe):
-    side, results, count = ours(result_backend_thread_safe=thread_safe), {}, 300 if GREEN else 60
+    side, results, count = ours(result_backend_thread_safe=thread_safe), {}, 300
 
     def call(number):
         results[number] = side.task.delay()
@@ -404,6 +403,32 @@ def test_many_callers_get_their_own_results_on_few_sockets(ours, thread_safe):
     assert side.sockets() <= 31
 
 
+if not GREEN:
+
+    def test_each_thread_waits_on_a_socket_of_its_own_which_goes_with_it(twins):
+        def scenario(side):
+            def subscribers():
+                return sum(each["name"] == side.name for each in side.admin.client_list(_type="pubsub"))
+
+            def call(number):
+                result, unfinished = side.task.delay(), side.task.delay()
+                eventually(lambda: side.subscribers(unfinished))
+                everybody.wait(PATIENCE)
+                seen = subscribers()
+                everybody.wait(PATIENCE)
+                return seen, side.finish(result, number).get(timeout=PATIENCE)
+
+            outcomes = run_all(3, call)
+            consumers = [weakref.ref(each.result_consumer) for each in side.backends if each is not side.app.backend]
+            side.backends.clear()
+            eventually(lambda: gc.collect() >= 0 and not any(each() for each in consumers))
+            return outcomes, eventually(lambda: not subscribers())
+
+        everybody = threading.Barrier(3)
+        assert twins(scenario) == ([(3, 0), (3, 1), (3, 2)], True)
+
+
+@green
 def test_a_subscription_that_is_ended_while_it_is_being_made_does_not_stay(ours, monkeypatch):
     side, add = ours(), subscriptions.Subscriptions.add
     ended, later = side.app.AsyncResult(side.name), side.app.AsyncResult(f"{side.name}-later")
@@ -419,90 +444,7 @@ def test_a_subscription_that_is_ended_while_it_is_being_made_does_not_stay(ours,
     assert not side.subscribers(ended)
 
 
-@contextlib.contextmanager
-def cutting_into_the_next_write(monkeypatch, handler):
-    """As a signal handler would, in the thread that calls this."""
-    send, caller = redis.Connection.pack_commands, threading.get_ident()
-
-    def pack_commands(connection, commands):
-        if threading.get_ident() == caller and commands[-1][0] == "SUBSCRIBE":
-            patch.undo()
-            handler()
-        return send(connection, commands)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(redis.Connection, "pack_commands", pack_commands)
-        yield
-
-
-if not GREEN:
-
-    @pytest.fixture
-    def dozing(ours, monkeypatch):
-        """An app and its first result. The listener sleeps until it is woken."""
-        asleep, wait, side = threading.Event(), Alarm.wait, ours()
-
-        def wait_for_long(alarm, timeout, *others):
-            if alarm is listener._alarm and not others and side.subscribers(first) and not wait(alarm, 0):
-                asleep.set()
-                timeout = 2 * PATIENCE
-            return wait(alarm, timeout, *others)
-
-        first = side.task.delay()
-        (listener,) = side.app.backend.connections.subscriptions._listeners.values()
-        with monkeypatch.context() as patch:
-            patch.setattr(Alarm, "wait", wait_for_long)
-            assert asleep.wait(PATIENCE)
-            yield side, first
-        for each in list(side.app.backend.connections.subscriptions._listeners.values()):
-            each._alarm.ring()
-
-    def test_a_thread_subscribes_without_the_listener_and_its_wait_wakes_that(dozing):
-        side, rings = dozing[0], []
-
-        def caller():
-            with mock.patch.object(Alarm, "ring", lambda alarm: rings.append(alarm) or ring(alarm)):
-                result = side.task.delay()
-            eventually(lambda: side.subscribers(result) == 1)
-            return result
-
-        ring = Alarm.ring
-        result = Task(caller).result()
-        assert not rings
-        waiter = side.waiting_for(result)
-        side.finish(result, 7)
-        assert waiter.result() == 7
-
-    def test_a_thread_is_told_that_redis_has_hung_up_before_the_listener_has_seen_it(dozing):
-        side, first = dozing
-        for client in side.admin.client_list(_type="pubsub"):
-            if client["name"] == side.name:
-                side.admin.client_kill_filter(_id=client["id"])
-        second = side.task.delay()
-        eventually(lambda: side.subscribers(first) == side.subscribers(second) == 1)
-
-    def test_a_signal_that_cuts_a_subscription_short_costs_nobody_else_a_result(dozing, monkeypatch):
-        side, first = dozing
-        with pytest.raises(ZeroDivisionError), cutting_into_the_next_write(monkeypatch, lambda: 1 / 0):
-            side.task.delay()
-        waiter = side.waiting_for(first)
-        side.finish(first, 1)
-        assert waiter.result() == 1 and side.finish(side.task.delay(), 2).get(timeout=PATIENCE) == 2
-
-    def test_a_signal_handler_can_wait_for_a_result_in_the_middle_of_a_subscription(dozing, monkeypatch):
-        (side, first), heard = dozing, []
-
-        def handler():
-            finish = functools.partial(side.finish, first, 1)  # only once it waits
-            heard.append(first.get(timeout=PATIENCE, interval=0.01, on_interval=finish))
-
-        with cutting_into_the_next_write(monkeypatch, handler):
-            second = side.task.delay()
-        waiter = side.waiting_for(second)
-        side.finish(second, 2)
-        assert [*heard, waiter.result()] == [1, 2]
-
-
+@green
 def test_a_result_stored_before_the_subscription_reaches_the_server_is_found(ours, monkeypatch):
     held, send = [], redis.Connection.send_packed_command
 
@@ -521,6 +463,7 @@ def test_a_result_stored_before_the_subscription_reaches_the_server_is_found(our
 
 
 @pytest.mark.parametrize("when", ["subscribed", "connecting"])
+@green
 def test_a_subscription_socket_that_goes_silent_is_replaced(ours, redis_server, monkeypatch, when):
     monkeypatch.setattr(subscriptions, "SILENCE", 0.3)
     with Relay(redis_server.port) as relay:
@@ -569,9 +512,11 @@ def test_nested_timeouts_cross_no_results_and_leave_nothing_behind(ours):
 
 
 def pools_of(side):
-    return [greenpool.get_pool(side.app.backend.client), side.app.backend.connections._listening]
+    commands = greenpool.get_pool(side.app.backend.client)
+    return [commands, side.app.backend.connections._listening] if GREEN else [commands]
 
 
+@green
 def test_both_pools_take_the_suffix_and_count_under_the_cap(ours):
     greenpool.configure(max_connections=3)
     side = ours(settings={"suffix": "results", "max_size": 7, "min_size": 1})
@@ -597,6 +542,7 @@ def test_the_size_comes_from_install_or_else_from_celerys_setting(ours, options,
     assert (waiter.result(), pools_of(side)[0].settings.max_size) == (1, size)
 
 
+@green
 def test_an_idle_subscription_socket_goes_back_to_its_pool_and_is_used_again(ours):
     side = ours()
     for number in range(2):
@@ -604,6 +550,7 @@ def test_an_idle_subscription_socket_goes_back_to_its_pool_and_is_used_again(our
         until_stats(pools_of(side)[1], in_use=0, idle=1, created=1)
 
 
+@green
 def test_a_wait_that_timed_out_is_unsubscribed_with_its_greenlet_but_a_callback_is_not(ours):
     side, called = ours(), []
     ids = [side.app.AsyncResult(uuid.uuid4().hex) for _ in range(2)]
@@ -616,10 +563,9 @@ def test_a_wait_that_timed_out_is_unsubscribed_with_its_greenlet_but_a_callback_
             result.get(timeout=1e-9)
 
     run_all(2, lambda number: give_up(ids[number].id, number))
-    eventually(lambda: gc.collect() >= 0 and [side.subscribers(each) for each in ids] == [0, int(GREEN)])
-    if GREEN:
-        side.finish(ids[1], "called")
-        assert eventually(lambda: called) == ["called"]
+    eventually(lambda: gc.collect() >= 0 and [side.subscribers(each) for each in ids] == [0, 1])
+    side.finish(ids[1], "called")
+    assert eventually(lambda: called) == ["called"]
 
 
 def test_the_backend_works_on_after_close_all(ours):
@@ -627,7 +573,7 @@ def test_the_backend_works_on_after_close_all(ours):
     waiter = side.waiting_for(result := side.task.delay())
     closed = pools_of(side)
     greenpool.close_all()
-    assert [pool.stats().open for pool in closed] == [0, 0]
+    assert {pool.stats().open for pool in closed} == {0}
     side.finish(result, 1)
     assert waiter.result() == side.app.AsyncResult(result.id).result == 1
 
