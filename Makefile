@@ -32,6 +32,7 @@ test-floors: $(VENV)/has-test $(VENV)/floors
 		tests/drivers/test_postgresql.py tests/drivers/test_redis.py tests/drivers/test_redis_pipelining.py \
 		tests/twins/test_callables.py tests/twins/test_django_orm.py tests/twins/test_sqlalchemy_pool.py \
 		tests/twins/test_celery_broker.py
+	PYTHONPATH=$(abspath $(VENV)/floors) $(PYTEST) threads $(QUIET) tests/twins/test_celery_results.py -k "disconnects or assigns or socket_of_its_own"
 	PYTHONPATH=$(abspath $(VENV)/floors) $(PYTEST) eventlet $(QUIET) tests/core/test_lending.py tests/twins/test_callables.py
 
 lint: $(VENV)/has-test $(VENV)/has-lint

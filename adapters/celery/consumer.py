@@ -117,7 +117,7 @@ class ResultConsumer(redis.ResultConsumer):  # type: ignore[misc]
     def on_wait_for_pending(self, result: ResultBase, **kwargs: object) -> None:
         self._error = None
         # They may date from before a fork, from another hub, or from a connection that has been lost.
-        known = list(filter(None, map(self.inbox.subscriptions.get, task_ids(result))))
+        known = list(filter(None, map(self.inbox.subscriptions.get, _task_ids(result))))
         self._subscribe(known)
         for subscription in known:
             subscription.recheck = subscription.recheck or not subscription.confirmed
@@ -128,18 +128,20 @@ class ResultConsumer(redis.ResultConsumer):  # type: ignore[misc]
 
     def wait_for(self, ready: promise | None, timeout: float | None) -> None:
         inbox, waiter = self.inbox, ChangeNotifier(current_hub())
-        self.handle_in_background()
+        inline = inbox.on_arrival is None  # the program drains by itself
         if self._suspended:
             self._suspended = False
             with self.reconnect_on_error():
                 self._reconnect_pubsub()
         try:
             inbox.waiters[waiter] = None
-            if not ((ready and ready.ready) or self._error):
+            if not ((ready and ready.ready) or self._error or (inline and inbox.messages)):
                 waiter.wait(0, 1.0 if timeout is None else timeout)
         finally:
             inbox.waiters.pop(waiter, None)
-        if self._error is not None and not (ready and ready.ready):
+        if inline:
+            self._handle_next()
+        elif self._error is not None and not (ready and ready.ready):
             raise self._error
 
     def _handle_next(self) -> None:
@@ -194,9 +196,9 @@ class _Drainer(asynchronous.Drainer):  # type: ignore[misc]
         self.result_consumer.wait_for(p, timeout)
 
 
-def task_ids(result: ResultBase) -> Iterator[str]:
+def _task_ids(result: ResultBase) -> Iterator[str]:
     if isinstance(result, ResultSet):
         for member in result.results:
-            yield from task_ids(member)
+            yield from _task_ids(member)
     else:
         yield str(result.id)

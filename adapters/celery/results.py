@@ -1,15 +1,16 @@
 """Celery's Redis result backend on pooled connections. Imported only by apps that use that backend."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from operator import methodcaller
 from typing import Any, Self
 
 import redis
-from celery import states
+from celery import Celery, states
 from celery.backends import base
 from celery.backends import redis as celery_redis
 from celery.exceptions import ImproperlyConfigured
-from celery.result import AsyncResult, ResultBase
+from celery.result import AsyncResult
 from celery.utils.collections import BufferMap
 from celery.utils.functional import LRUCache
 from kombu.exceptions import EncodeError
@@ -17,9 +18,10 @@ from redis.connection import AbstractConnection
 
 import greenpool
 from greenpool.adapters.celery import subscriptions
-from greenpool.adapters.celery.consumer import ResultConsumer, task_ids
+from greenpool.adapters.celery.consumer import ResultConsumer
+from greenpool.adapters.celery.threads import ThreadConsumer
 from greenpool.drivers.redis import ConnectionPool, Redis
-from greenpool.runtime import current_hub, process_id
+from greenpool.runtime import current_hub
 from greenpool.settings import UNLIMITED, StallTimeout
 
 MAX_SIZE = 30
@@ -40,8 +42,8 @@ class Connections:
     They are apart so that a subscription never takes the place of the command that it waits for.
     """
 
-    def __init__(self, parameters: Callable[[], dict[str, Any]], options: Mapping[str, Any]) -> None:
-        self._parameters, self._options = parameters, options
+    def __init__(self, app: Celery, parameters: Callable[[], dict[str, Any]], options: Mapping[str, Any]) -> None:
+        self._app, self._parameters, self._options = app, parameters, options
         self._client: redis.Redis | None = None
         self._listening: greenpool.Pool[AbstractConnection] | None = None
         self.runs_scripts = True
@@ -59,10 +61,18 @@ class Connections:
                 "acquire_timeout": given.get("socket_timeout") or None,
             }
             try:
-                self._client = Redis(connection_pool=ConnectionPool(**defaults | given | dict(self._options)))
+                pool = ConnectionPool(**defaults | given | dict(self._options))
             except (TypeError, ValueError) as error:
                 raise ImproperlyConfigured(f"the Redis result backend: {error}") from None
+            pool.disconnect = pool.close = partial(self._disconnect, pool)  # type: ignore[method-assign]
+            self._client = Redis(connection_pool=pool)
         return self._client
+
+    def _disconnect(self, pool: ConnectionPool, inuse_connections: bool = True) -> None:
+        """In Celery each caller has a pool of its own, so ending its connections must cut nobody else off."""
+        ConnectionPool.disconnect(pool, inuse_connections=False)
+        if isinstance(consumer := vars(self._app.backend).get("result_consumer"), ThreadConsumer):
+            consumer.backend.own_client.connection_pool.disconnect(inuse_connections)
 
     def _listening_pool(self) -> greenpool.Pool[AbstractConnection]:
         if self._listening is None or self._listening.closed:
@@ -98,28 +108,17 @@ class _SharedClient:
         return self if backend is None else backend.connections.client()
 
 
-class _LazyConsumer:
-    """Most tasks only store a result, and never need one. It too gives way to one that the program assigns."""
-
-    def __get__(self, backend: "RedisBackend | None", owner: type) -> "celery_redis.ResultConsumer | Self":
-        if backend is None:
-            return self
-        return backend.plain_consumers.get(process_id()) or backend.make_consumer()
-
-
 class RedisBackend(celery_redis.RedisBackend):  # type: ignore[misc]
     """Each greenlet still has a backend of its own, with its own callbacks and cache, but only as a cheap copy."""
 
     plain = celery_redis.RedisBackend
     client: Any = _SharedClient()
-    result_consumer: Any = _LazyConsumer()
     _last_stored: str | bytes | None = None  # a task's id
 
     def __init__(self, *args: object, options: Mapping[str, object] | None = None, **keywords: object) -> None:
         super().__init__(*args, **keywords)
-        self.connections = Connections(self._pool_parameters, options or {})
+        self.connections = Connections(self.app, self._pool_parameters, options or {})
         del self.result_consumer
-        self.plain_consumers: dict[int, celery_redis.ResultConsumer] = {}  # by process, since each has a socket
         self.retry_policy = super().retry_policy  # worked out once, and not by each copy
 
     def _pool_parameters(self) -> dict[str, object]:
@@ -137,21 +136,23 @@ class RedisBackend(celery_redis.RedisBackend):  # type: ignore[misc]
     def copy(self) -> Self:
         backend = object.__new__(type(self))
         backend.__dict__.update(vars(self))
-        backend.plain_consumers = {}
         backend._pending_results = base.pending_results_t(*(type(each)() for each in self._pending_results))
         backend._pending_messages = BufferMap(self._pending_messages.maxsize)
         if isinstance(self._cache, LRUCache):
             backend._cache = LRUCache(self._cache.limit)
         return backend
 
-    def make_consumer(self) -> celery_redis.ResultConsumer:
-        """A native thread waits on a socket of its own, as in Celery: waking it from a shared one would be slower."""
+    @cached_property
+    def result_consumer(self) -> ResultConsumer | ThreadConsumer:
+        """Most tasks only store a result, and never need one."""
+        made: ResultConsumer | ThreadConsumer
         arguments = self.app, self.accept, self._pending_results, self._pending_messages
         if current_hub().runtime.cooperative:
-            return self.__dict__.setdefault("result_consumer", ResultConsumer(self, *arguments))
-        unpooled: Any = object.__new__(self.plain)
-        vars(unpooled).update(vars(self))
-        return self.plain_consumers.setdefault(process_id(), unpooled.ResultConsumer(unpooled, *arguments))
+            made = ResultConsumer(self, *arguments)
+        else:
+            made = ThreadConsumer(self, self._create_client(**self.connparams), *arguments)
+        self.__dict__.setdefault("result_consumer", made)  # threads may share a backend
+        return self.result_consumer
 
     def _store_result(
         self,
@@ -187,7 +188,7 @@ class RedisBackend(celery_redis.RedisBackend):  # type: ignore[misc]
         return super().add_pending_result(result, weak, start_drainer)
 
     def remove_pending_result(self, result: AsyncResult) -> AsyncResult:
-        if "result_consumer" not in vars(self) and not self.plain_consumers:
+        if "result_consumer" not in vars(self):
             return result
         self._let_go(result)
         return super().remove_pending_result(result)
@@ -201,16 +202,8 @@ class RedisBackend(celery_redis.RedisBackend):  # type: ignore[misc]
                 self._let_go(result)
 
     def _let_go(self, result: AsyncResult) -> None:
-        if isinstance(consumer := vars(self).get("result_consumer"), ResultConsumer):
-            consumer.inbox.kept.pop(id(result), None)
-
-    def _wait_for_pending(self, result: ResultBase, *args: object, **kwargs: object) -> object:
-        """A forked child subscribes anew to the results that it has inherited."""
-        for parents in [each for pid, each in self.plain_consumers.copy().items() if pid != process_id()]:
-            for task_id in task_ids(result):
-                if self.get_key_for_task(task_id) in parents.subscribed_to:
-                    self.result_consumer.consume_from(task_id)
-        return super()._wait_for_pending(result, *args, **kwargs)
+        if isinstance(self.result_consumer, ResultConsumer):
+            self.result_consumer.inbox.kept.pop(id(result), None)
 
     def __reduce__(self, args: tuple[object, ...] = (), kwargs: object = None) -> tuple[object, ...]:
         """As Celery's own class, so that a process without greenpool can load a pickled `AsyncResult`."""

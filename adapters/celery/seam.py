@@ -25,9 +25,9 @@ REDIS_USES = {
     """,
     "celery.backends.asynchronous": """
         Drainer.start() Drainer.wait_for(p, wait, timeout) BaseResultConsumer.drainer
+        BaseResultConsumer._pending_results
         AsyncBackendMixin.add_pending_result(result, weak, start_drainer)
         AsyncBackendMixin.remove_pending_result(result) AsyncBackendMixin.wait_for_pending
-        AsyncBackendMixin._wait_for_pending
     """,
     "celery.backends.redis": """
         RedisBackend.client RedisBackend.connparams RedisBackend.result_consumer RedisBackend.retry_policy
@@ -37,7 +37,7 @@ REDIS_USES = {
         ResultConsumer.consume_from(task_id) ResultConsumer.cancel_for(task_id) ResultConsumer.drain_events(timeout)
         ResultConsumer.on_wait_for_pending(result, kwargs) ResultConsumer.on_state_change(meta, message)
         ResultConsumer.reconnect_on_error ResultConsumer._reconnect_pubsub() ResultConsumer.subscribed_to
-        RedisBackend.ResultConsumer
+        ResultConsumer._pubsub
     """,
     "celery.utils.collections": "BufferMap.maxsize",
     "vine": "promise.listeners",

@@ -147,6 +147,24 @@ def test_after_a_fork_parent_and_child_each_hear_results_on_their_own_sockets(fl
     assert fleet.call(source, runtime=runtime) == [True, 0, 2]
 
 
+@pytest.mark.parametrize(("contender", "sockets"), [("plain", 1), ("greenpool", 2)])
+def test_an_unpatched_child_that_goes_on_for_its_parent_runs_the_callbacks(fleet, contender, sockets):
+    """In plain Celery it reads from its parent's socket."""
+    source = """
+        signal, called, consumer = f"go-{os.getpid()}", [], app.backend.result_consumer
+        (result := when_told.delay(signal)).then(lambda done: called.append(done.result))
+        if child := os.fork():
+            os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        consumer.drain_events(timeout=0.01)
+        channel = app.backend.get_key_for_task(result.id)
+        eventually(lambda: app.backend.client.pubsub_numsub(channel)[0][1] == %d)
+        board.set(signal, 1)
+        eventually(lambda: consumer.drain_events(timeout=0.1) or called)
+        print(json.dumps(called == [signal]))
+    """
+    assert fleet.call(source % sockets, contender, "threads") is True
+
+
 def test_a_worker_stores_results_again_after_a_restart_of_redis(fleet):
     fleet.worker("greenpool")
     for _ in range(2):

@@ -403,7 +403,74 @@ def test_many_callers_get_their_own_results_on_few_sockets(ours, thread_safe):
     assert side.sockets() <= 31
 
 
+@pytest.mark.parametrize("method", ["disconnect", "close"])
+def test_a_caller_who_disconnects_its_backend_cuts_nobody_else_off(twins, method):
+    def scenario(side):
+        waiter = side.waiting_for(result := side.task.delay())
+        popper = Task(lambda: side.app.backend.client.blpop(side.name, PATIENCE))
+        eventually(lambda: any(each["cmd"] == "blpop" for each in side.admin.client_list()))
+        Task(lambda: getattr(side.app.backend.client.connection_pool, method)()).result()
+        side.admin.rpush(side.name, "popped")
+        side.finish(result, 1)
+        return popper.result()[1], waiter.result()
+
+    assert twins(scenario) == (b"popped", 1)
+
+
+def test_a_prefix_that_is_changed_after_the_first_wait_is_obeyed(twins):
+    def scenario(side):
+        side.finish(side.task.delay(), 1).get(timeout=PATIENCE)
+        side.app.backend.task_keyprefix = side.worker.task_keyprefix = b"changed-"
+        waiter = side.waiting_for(result := side.task.delay())
+        side.finish(result, 2)
+        return waiter.result()
+
+    assert twins(scenario) == 2
+
+
+def test_a_program_that_drains_by_itself_meets_each_message_and_each_error_once(twins):
+    def scenario(side):
+        def hear(meta):
+            heard.append(1 / meta["result"])
+
+        def drain():
+            with contextlib.suppress(ZeroDivisionError):
+                return consumer.drain_events(timeout=0.01)
+            heard.append("raised")
+
+        heard, consumer, result = [], side.app.backend.result_consumer, side.task.delay()
+        eventually(lambda: side.subscribers(result))
+        drain()
+        for number in (0, 1):
+            side.finish(result, number, "PROGRESS")
+        consumer.on_message = hear
+        eventually(lambda: drain() or 1 in heard)
+        drain()
+        return heard
+
+    assert twins(scenario) == ["raised", 1]
+
+
 if not GREEN:
+
+    def test_a_thread_that_disconnects_its_backend_leaves_no_socket_and_can_go_on(twins):
+        def scenario(side):
+            for number in range(2):
+                assert side.finish(side.task.delay(), number).get(timeout=PATIENCE) == number
+                side.app.backend.client.connection_pool.disconnect()
+                eventually(lambda: not side.sockets())
+
+        twins(scenario)
+
+    def test_a_client_that_the_program_assigns_carries_its_subscriptions(twins, fragile):
+        def scenario(side):
+            side.app.AsyncResult(side.name).forget()
+            with redis.Redis.from_url(fragile.url) as other:
+                side.app.backend.client = other
+                result = side.task.delay()
+                return eventually(other.pubsub_channels) == [side.worker.get_key_for_task(result.id)]
+
+        assert twins(scenario)
 
     def test_each_thread_waits_on_a_socket_of_its_own_which_goes_with_it(twins):
         def scenario(side):
